@@ -1,0 +1,239 @@
+"""Causal attention over the paged cache. One kernel serves decode tiles and prefill tiles."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusee.kernels.attention_reference import attend_tiles
+from fusee.kernels.instructions import Bucket, Instruction, Launch, launch, power_of_two, scratch
+from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
+from fusee.kernels.ordering import arrival_counters, arrives_last, start_next_launch, wait_for_inputs
+from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES, TILE_COUNTS, TILE_ROWS, tile_bounds
+from fusee.kernels.values import TOKENS, Operand, Step, Value
+
+
+@dataclass(frozen=True)
+class AttentionForm:
+    heads: int
+    page: PageForm
+    channels: int  # the head size, padded for the tensor cores
+    scale: float  # for exponentials in base 2
+    window: int  # 0 for none
+    groups: int
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """A program attends with `lanes` queries: one token's heads that share keys, or one head's tokens."""
+
+    lanes: int
+    keys: int  # read per iteration
+    warps: int
+    stages: int
+    shortest_split: int = 0  # decode: the fewest keys worth a program of their own
+
+
+class Attention(NamedTuple):
+    """[1, tokens, heads * head size] in and out."""
+
+    queries: Operand
+    cache: LayerCache
+    scale: float
+    keys: Operand | None = None  # with `values`: what is still to be written to the cache
+    values: Operand | None = None
+
+    def reference(self, step: Step) -> torch.Tensor:
+        if self.keys is not None and self.values is not None:
+            self.cache.write(step, torch.cat((step[self.keys], step[self.values]), -1))
+        return attend_tiles(step, step[self.queries], self.cache, self.scale)
+
+    def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
+        decodes, prefills = tile_bounds(bucket.sizes[TOKENS], bucket.max_sequences, bucket.decode_only)
+        instructions: list[Instruction] = []
+        if self.keys is not None and self.values is not None:
+            instructions.append(self.cache.plan_write(self.keys, self.values, bucket))
+        if prefills:
+            instructions.append(self.plan_prefill(self._tile(bucket, False), prefills, output, bucket))
+        return [*instructions, self.plan_decode(self._tile(bucket, True), decodes, output, bucket)]
+
+    def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
+        form = self._form()
+        grid = (form.heads * tiles * (TILE_ROWS // tile.lanes),)
+        arguments = self._pointers(output), PREFILL_TILES, TILE_COUNTS, self.cache.group
+        constants = {"FORM": form, "TILE": tile, "TILE_ROWS": TILE_ROWS}
+        return launch(prefill_attention, bucket, grid, arguments, tile.warps, tile.stages, **constants)
+
+    def plan_decode(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
+        form = self._form()
+        workers = max(tiles, min(2 * bucket.target.multiprocessors // form.page.heads, 64 * tiles))
+        members = power_of_two(form.heads // form.page.heads)
+        parts = scratch("parts", (form.page.heads, workers, members, form.channels), torch.float32)
+        weights = scratch("part_weights", (form.page.heads, workers, members), torch.float32)
+        merging = parts, weights, arrival_counters(form.page.heads * workers)
+        arguments = self._pointers(output), DECODE_TILES, TILE_COUNTS, self.cache.group, merging
+        constants = {"FORM": form, "TILE": tile, "MEMBERS": members}
+        return launch(decode_attention, bucket, (workers, form.page.heads), arguments, tile.warps, tile.stages, **constants)
+
+    def _pointers(self, output: Value) -> tuple[Value, ...]:
+        return self.queries, self.cache.storage, PAGE_TABLES, output
+
+    def _form(self) -> AttentionForm:
+        cache, size = self.cache, self.cache.page.head_size
+        channels, scale = max(16, power_of_two(size)), self.scale * math.log2(math.e)
+        return AttentionForm(self.queries.width // size, cache.page, channels, scale, cache.window or 0, cache.groups)
+
+    def _tile(self, bucket: Bucket, decode: bool) -> AttentionTile:
+        form = self._form()
+        head_bytes = form.channels * self.cache.dtype.itemsize
+        lanes = max(16, power_of_two(form.heads // form.page.heads)) if decode else 128 if head_bytes <= 256 else 32
+        keys, stages = 64, 3
+        while (2 * stages * keys + lanes) * head_bytes > 0.9 * bucket.target.shared_bytes and keys > 16:
+            keys, stages = (keys, 2) if stages > 2 else (keys // 2, stages)
+        return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, 128 if decode else 0)
+
+
+@triton.jit
+def sweep(
+    state, queries, positions, storage, table, head, start, end,
+    FORM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold the keys at start..end into a running softmax. `start` is a multiple of KEYS."""
+    top, total, mixed = state
+    PAGE: tl.constexpr = FORM.page
+    channels = tl.arange(0, FORM.channels)[None, :]
+    earliest = tl.min(positions) - FORM.window + 1 if FORM.window > 0 else 0
+    for first in range(start, end, KEYS):
+        at = first + tl.arange(0, KEYS)
+        if KEYS <= PAGE.size:
+            page = tl.load(table + first // PAGE.size * FORM.groups)
+            offsets = head_offset(page, head, first % PAGE.size + tl.arange(0, KEYS), PAGE)
+        else:
+            pages = tl.load(table + at // PAGE.size * FORM.groups, at < end, 0)
+            offsets = head_offset(pages, head, at % PAGE.size, PAGE)
+        addresses = storage + offsets[:, None] + channels
+        readable = channels < PAGE.head_size
+        if MASKED:  # a slot that this request has not written may hold NaN, and 0 * NaN is NaN
+            readable &= ((at >= earliest) & (at < end))[:, None]
+        keys = tl.load(addresses, readable, 0.0)
+        values = tl.load(addresses + PAGE.heads * PAGE.size * PAGE.head_size, readable, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * FORM.scale
+        if MASKED:
+            visible = at[None, :] <= positions[:, None]
+            if FORM.window > 0:
+                visible &= at[None, :] > positions[:, None] - FORM.window
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+    return top, total, mixed
+
+
+@triton.jit
+def empty_softmax(LANES: tl.constexpr, CHANNELS: tl.constexpr):
+    """The top score, the sum of weights and the weighted values. A finite top keeps -inf - -inf away."""
+    return tl.full((LANES,), -1e30, tl.float32), tl.zeros((LANES,), tl.float32), tl.zeros((LANES, CHANNELS), tl.float32)
+
+
+@triton.jit
+def first_key(position, FORM: tl.constexpr, KEYS: tl.constexpr):
+    return tl.maximum(position - FORM.window + 1, 0) // KEYS * KEYS if FORM.window > 0 else position * 0
+
+
+@triton.jit
+def head_cells(rows, heads, real, FORM: tl.constexpr):
+    """Offsets [lanes, channels] into the queries and the output, and their mask."""
+    channels = tl.arange(0, FORM.channels)[None, :]
+    offsets = ((rows * FORM.heads + heads) * FORM.page.head_size)[:, None] + channels
+    return offsets, real[:, None] & (channels < FORM.page.head_size)
+
+
+@triton.jit
+def prefill_attention(
+    pointers, tiles, tile_counts, group,
+    FORM: tl.constexpr, TILE: tl.constexpr, TILE_ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    start_next_launch(PDL)
+    source, storage, tables, output = pointers
+    PIECES: tl.constexpr = TILE_ROWS // TILE.lanes
+    head = tl.program_id(0) % FORM.heads
+    piece = tl.load(tile_counts + 1) * PIECES - 1 - tl.program_id(0) // FORM.heads  # late, long tiles go first
+    tile, skipped = tiles + tl.maximum(piece, 0) // PIECES * 4, piece % PIECES * TILE.lanes
+    row, count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, TILE.lanes)
+    position, table = tl.load(tile + 2) + skipped, tables + tl.load(tile + 3) + group
+    wait_for_inputs(PDL)
+    if (piece >= 0) & (count > 0):
+        lanes = tl.arange(0, TILE.lanes)
+        cells, real = head_cells(row + lanes, head, lanes < count, FORM)
+        queries, positions = tl.load(source + cells, real, 0.0), position + lanes
+        key_head = head // (FORM.heads // FORM.page.heads)
+        state, start = empty_softmax(TILE.lanes, FORM.channels), first_key(position, FORM, TILE.keys)
+        if FORM.window == 0:  # every lane sees all keys before the tile
+            start = position // TILE.keys * TILE.keys
+            state = sweep(state, queries, positions, storage, table, key_head, 0, start, FORM, TILE.keys, False)
+        state = sweep(state, queries, positions, storage, table, key_head, start, position + count, FORM, TILE.keys, True)
+        tl.store(output + cells, state[2] / state[1][:, None], real)
+
+
+@triton.jit
+def decode_attention(
+    pointers, tiles, tile_counts, group, merging,
+    FORM: tl.constexpr, TILE: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The step's requests share the programs evenly, and each cuts its context among its share."""
+    start_next_launch(PDL)
+    source, storage, tables, output = pointers
+    SHARING: tl.constexpr = FORM.heads // FORM.page.heads
+    key_head, count = tl.program_id(1), tl.load(tile_counts)
+    share = tl.num_programs(0) // tl.maximum(count, 1)
+    index, split = tl.program_id(0) // share, tl.program_id(0) % share
+    tile = tiles + tl.where(index < count, index, 0) * 4
+    row, position, table = tl.load(tile), tl.load(tile + 2), tables + tl.load(tile + 3) + group
+    begin = first_key(position, FORM, TILE.keys)
+    stretch = tl.cdiv(tl.maximum(tl.cdiv(position + 1 - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
+    splits, start = tl.cdiv(position + 1 - begin, stretch), begin + split * stretch
+    wait_for_inputs(PDL)
+    if (index < count) & (split < splits):
+        lanes = tl.arange(0, TILE.lanes)
+        cells, real = head_cells(row, key_head * SHARING + lanes, lanes < SHARING, FORM)
+        queries, positions = tl.load(source + cells, real, 0.0), position + lanes * 0
+        state, end = empty_softmax(TILE.lanes, FORM.channels), tl.minimum(start + stretch, position + 1)
+        top, total, mixed = sweep(state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True)
+        mixed /= total[:, None]
+        if splits == 1:
+            tl.store(output + cells, mixed, real)
+        else:
+            parts, part_weights, arrivals = merging
+            first_part = key_head * tl.num_programs(0) + index * share
+            members = (first_part + split) * MEMBERS + lanes
+            tl.store(part_weights + members, top + tl.log2(total), lanes < SHARING)
+            tl.store(parts + members[:, None] * FORM.channels + tl.arange(0, FORM.channels)[None, :], mixed, real)
+            if arrives_last(arrivals + first_part, splits):
+                merge_splits(parts, part_weights, first_part, splits, output, row, key_head, FORM, MEMBERS)
+
+
+@triton.jit
+def merge_splits(
+    parts, part_weights, first_part, splits, output, row, key_head, FORM: tl.constexpr, MEMBERS: tl.constexpr
+):
+    """A softmax over the splits' results, whose scores are the base-2 logarithms of their total weights."""
+    SHARING: tl.constexpr = FORM.heads // FORM.page.heads
+    AT_ONCE: tl.constexpr = 8
+    members, channels = tl.arange(0, MEMBERS), tl.arange(0, FORM.channels)[None, None, :]
+    top, total, mixed = empty_softmax(MEMBERS, FORM.channels)
+    for first in range(0, splits, AT_ONCE):
+        some = first + tl.arange(0, AT_ONCE)[:, None]
+        at, present = (first_part + some) * MEMBERS + members[None, :], (some < splits) & (members[None, :] < SHARING)
+        scores = tl.load(part_weights + at, present, float("-inf"), cache_modifier=".cg")
+        readable = present[:, :, None] & (channels < FORM.page.head_size)
+        results = tl.load(parts + at[:, :, None] * FORM.channels + channels, readable, 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(scores, 0))
+        weights, decay = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)
+        mixed = mixed * decay[:, None] + tl.sum(results * weights[:, :, None], 0)
+        top, total = new_top, total * decay + tl.sum(weights, 0)
+    cells, real = head_cells(row, key_head * SHARING + members, members < SHARING, FORM)
+    tl.store(output + cells, mixed / total[:, None], real)

@@ -1,0 +1,63 @@
+"""Paged attention in plain PyTorch."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from fusee.kernels.kv_cache import LayerCache
+from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES
+from fusee.kernels.values import Step
+
+
+class Gather(NamedTuple):
+    """How to attend for some tiles of equal row count in one call. All layers of a KV group share it."""
+
+    rows: torch.Tensor  # [tiles * count] of the step
+    cache_rows: torch.Tensor  # [tiles, 2 * key heads, keys]
+    mask: torch.Tensor  # [tiles, 1, count, keys]: 0 or -inf
+
+
+def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float) -> torch.Tensor:
+    """[1, tokens, heads * head size] -> the same, in fp32."""
+    page = cache.page
+    queries, storage = queries[0].float(), step[cache.storage].view(-1, page.head_size)
+    output = torch.empty(queries.shape)
+    for rows, cache_rows, mask in step.once(("gathers", cache.group), lambda: _gathers(step, cache)):
+        tiles, _, count, length = mask.shape
+        context = storage.index_select(0, cache_rows.view(-1)).float().view(tiles, 2, page.heads, length, -1)
+        chosen = queries.index_select(0, rows)
+        if count == 1:  # heads that share keys become the rows of one product
+            heads = chosen.view(tiles, page.heads, -1, page.head_size)
+            mixed = functional.scaled_dot_product_attention(heads, *context.unbind(1), mask, scale=scale)
+        else:
+            heads = chosen.view(tiles, count, -1, page.head_size).transpose(1, 2)
+            mixed = functional.scaled_dot_product_attention(
+                heads, context[:, 0], context[:, 1], mask, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
+        output.index_copy_(0, rows, mixed.reshape(len(rows), -1))
+    return output[None]
+
+
+def _gathers(step: Step, cache: LayerCache) -> list[Gather]:
+    by_length = defaultdict(list)  # so that padding to the longest at most doubles the work
+    for tile in step[DECODE_TILES].tolist():
+        by_length[max(tile[2], 255).bit_length()].append(tile)
+    batches = [*by_length.values(), *([tile] for tile in step[PREFILL_TILES].tolist())]
+    return [_gather(step, cache, torch.tensor(tiles)) for tiles in batches]
+
+
+def _gather(step: Step, cache: LayerCache, tiles: torch.Tensor) -> Gather:
+    first_row, counts, first_position, table = tiles[:, :, None].unbind(1)  # each [tiles, 1]
+    within = torch.arange(int(counts[0]))
+    positions, end = first_position + within, first_position + counts
+    start = (first_position - cache.window + 1).clamp(min=0) if cache.window else torch.zeros_like(end)
+    keys = start + torch.arange(int((end - start).max()))
+    distance = positions[:, :, None] - keys[:, None, :]
+    hidden = (distance < 0) | (distance >= cache.window) if cache.window else distance < 0
+    keys = keys.minimum(end - 1)  # padding reads a written slot again: any other may hold NaN
+    pages = step[PAGE_TABLES][table + keys // cache.page.size * cache.groups + cache.group].long()
+    heads = torch.arange(2 * cache.page.heads)[:, None]
+    cache_rows = cache.head_rows(pages[:, None], heads, keys[:, None] % cache.page.size)
+    return Gather((first_row + within).flatten(), cache_rows, torch.where(hidden, -torch.inf, 0.0)[:, None])

@@ -1,0 +1,32 @@
+"""The matrix product of the references, arranged for speed on a CPU."""
+
+import torch
+from torch.nn import functional
+
+NARROW_ROWS = 3  # up to here a product is bound by reading the weights, so 16-bit weights are used as they are
+WIDENED_ELEMENTS = 2**19  # weights widened to fp32 at a time: few enough to stay in the CPU's cache
+
+
+def cpu_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """[1, rows, depth] @ [columns, depth].T, as a new contiguous fp32 tensor."""
+    count = rows.shape[1]
+    if count == 1 or (weight.dtype != torch.float32 and (count <= NARROW_ROWS or _has_instructions(weight.dtype))):
+        return functional.linear(rows.to(weight.dtype), weight).float()
+    # Without 16-bit instructions, torch multiplies row by row. Widening the weights is many times faster.
+    inputs, columns = rows[0].float(), len(weight)
+    chunk = max(WIDENED_ELEMENTS // weight.shape[1], count)
+    if count >= 256:
+        result = inputs.new_empty(count, columns)
+        for start in range(0, columns, chunk):
+            torch.mm(inputs, weight[start : start + chunk].float().T, out=result[:, start : start + chunk])
+        return result[None]
+    result = inputs.new_empty(columns, count)  # with few rows, BLAS is faster with the weights on the left
+    for start in range(0, columns, chunk):
+        torch.mm(weight[start : start + chunk].float(), inputs.T, out=result[start : start + chunk])
+    return result.T.contiguous()[None]
+
+
+def _has_instructions(dtype: torch.dtype) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    names = ("avx512_bf16", "amx_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16", "fp16_arith")
+    return any(capabilities.get(name) for name in names)

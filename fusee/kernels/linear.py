@@ -1,0 +1,145 @@
+"""The matrix product, composed with a prologue and an epilogue. It has three forms, by the number of rows."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusee.kernels.cpu_product import cpu_product
+from fusee.kernels.epilogue import Epilogue, fetch_and_finish, fetch_fixed, fetch_matrices, finish
+from fusee.kernels.instructions import Bucket, Instruction, Product, blocks, launch, scratch
+from fusee.kernels.linear_tiles import MatrixTile, VectorTile, choose_tile
+from fusee.kernels.ordering import arrival_counters, arrives_last, start_next_launch, wait_for_inputs
+from fusee.kernels.rowwise import Rowwise, read_row
+from fusee.kernels.values import Operand, Step, Value
+
+
+class Linear(NamedTuple):
+    """`epilogue(prologue @ weight.T)` on [1, rows, depth]."""
+
+    prologue: Rowwise
+    weight: Operand  # [columns, depth]
+    epilogue: Epilogue = Epilogue()
+
+    def reference(self, step: Step) -> torch.Tensor:
+        return self.epilogue.reference(step, cpu_product(self.prologue.reference(step), step[self.weight]))
+
+    def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
+        tile = choose_tile(output.rows(bucket.sizes), *self.weight.shape, self.weight.dtype, bucket.target)
+        return self.plan_with(tile, output, bucket)
+
+    def plan_with(self, tile: VectorTile | MatrixTile | None, output: Value, bucket: Bucket) -> list[Instruction]:
+        """Plan with a given tile. None leaves the product itself to the vendor's BLAS."""
+        rows, (columns, depth), dtype = output.rows(bucket.sizes), self.weight.shape, self.weight.dtype
+        epilogue, constants = self.epilogue.pointers(output), self.epilogue.constants(columns, output)
+        if isinstance(tile, VectorTile):
+            constants |= self.prologue.constants() | {"COLUMNS": tile.columns, "DEPTH": tile.depth}
+            grid = (rows * blocks(columns, tile.columns),)
+            pointers = self.prologue.pointers(), self.weight, epilogue
+            return [launch(vector_product, bucket, grid, pointers, tile.warps, **constants, ROWS=rows)]
+
+        # Tensor cores read straight from memory, so a prologue runs first, once, and not in every program.
+        source, before = self.prologue.source, []
+        if not self.prologue.is_copy or source.dtype != dtype:
+            source = scratch("prologue", (rows, depth), dtype)
+            before = self.prologue.plan(source, bucket)
+        if tile is None:
+            product = scratch("product", (rows, columns), dtype)
+            grid_2d = blocks(columns, 512), blocks(rows, 4)
+            after = launch(finish_product, bucket, grid_2d, (product, epilogue, rows), **constants, ROWS=4, COLUMNS=512)
+            return [*before, Product(source, self.weight, product), after]
+
+        tiles = blocks(rows, tile.rows) * blocks(columns, tile.columns)
+        parts = scratch("parts", (tiles * tile.splits if tile.splits > 1 else 1, tile.rows, tile.columns), torch.float32)
+        arguments = source, self.weight, epilogue, parts, arrival_counters(tiles), rows
+        constants |= {"DEPTH": depth, "TILE": tile}
+        grid_3d = blocks(rows, tile.rows), tile.splits, blocks(columns, tile.columns)
+        return [*before, launch(matrix_product, bucket, grid_3d, arguments, tile.warps, tile.stages, **constants)]
+
+
+@triton.jit
+def vector_product(
+    prologue, weight, epilogue,
+    FORM: tl.constexpr, EPILOGUE: tl.constexpr, ROW: tl.constexpr, PROLOGUE: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One row against a few whole weight rows, which are in registers before the inputs are ready."""
+    start_next_launch(PDL)
+    row, block = (tl.program_id(0) % ROWS).to(tl.int64), tl.program_id(0) // ROWS
+    columns = tl.minimum(block * COLUMNS + tl.arange(0, COLUMNS), FORM.columns - 1)[:, None]
+    depths = tl.arange(0, DEPTH)[None, :]
+    addresses = weight + columns.to(tl.int64) * ROW.width + depths
+    weights = tl.load(addresses, depths < ROW.width, 0.0, eviction_policy="evict_first")
+    rows = row + tl.zeros((1, 1), tl.int64)
+    fixed = fetch_fixed(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
+    inputs = read_row(prologue, row, depths, ROW, PROLOGUE, PDL)
+    matrices = fetch_matrices(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
+    tile = tl.sum(weights.to(tl.float32) * inputs, 1)[None, :]
+    finish(tile, epilogue, fixed, matrices, rows, rows < ROWS, block, FORM, EPILOGUE)
+
+
+@triton.jit
+def matrix_product(
+    source, weight, epilogue, parts, arrivals, row_count,
+    FORM: tl.constexpr, EPILOGUE: tl.constexpr, DEPTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A tensor-core product. Where there are too few tiles to fill the card, programs split the depth."""
+    start_next_launch(PDL)
+    split, block = tl.program_id(1), tl.program_id(2)
+    rows = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    columns = tl.minimum(block * TILE.columns + tl.arange(0, TILE.columns), FORM.columns - 1)[:, None]
+    STEPS: tl.constexpr = (DEPTH + TILE.depth * TILE.splits - 1) // (TILE.depth * TILE.splits)
+    first = split * (STEPS * TILE.depth)
+    depths = first + tl.arange(0, TILE.depth)[None, :]
+    weight_rows = weight + columns.to(tl.int64) * DEPTH
+    if PDL and TILE.prefetch > 0:  # pull the first weights into L2, one 128-byte line an address
+        lines = weight_rows + tl.minimum(first + 64 * tl.arange(0, TILE.prefetch // 64), DEPTH - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+    input_rows = source + tl.minimum(rows, row_count - 1) * DEPTH
+    wait_for_inputs(PDL)
+
+    # The tensor cores' tall side is 64 long, so with few rows it is the weights that go there.
+    total = tl.zeros((TILE.columns, TILE.rows) if TILE.transposed else (TILE.rows, TILE.columns), tl.float32)
+    for step in range(STEPS):
+        at = depths + step * TILE.depth
+        if STEPS * TILE.depth * TILE.splits == DEPTH:
+            inputs, weights = tl.load(input_rows + at), tl.load(weight_rows + at)
+        else:
+            inputs, weights = tl.load(input_rows + at, at < DEPTH, 0.0), tl.load(weight_rows + at, at < DEPTH, 0.0)
+        if TILE.transposed:
+            total = tl.dot(weights, tl.trans(inputs), total)
+        else:
+            total = tl.dot(inputs, tl.trans(weights), total)
+    tile = tl.trans(total) if TILE.transposed else total
+
+    real = rows < row_count
+    if TILE.splits == 1:
+        fetch_and_finish(tile, epilogue, rows, real, block, FORM, EPILOGUE)
+    else:
+        AREA: tl.constexpr = TILE.rows * TILE.columns
+        index = block * tl.num_programs(0) + tl.program_id(0)
+        cells = tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+        first_part = parts + index * (TILE.splits * AREA) + cells
+        tl.store(first_part + split * AREA, tile, real)
+        if arrives_last(arrivals + index, TILE.splits):
+            whole = tl.load(first_part, real, 0.0, cache_modifier=".cg")
+            for part in tl.static_range(1, TILE.splits):
+                whole += tl.load(first_part + part * AREA, real, 0.0, cache_modifier=".cg")
+            fetch_and_finish(whole, epilogue, rows, real, block, FORM, EPILOGUE)
+
+
+@triton.jit
+def finish_product(
+    product, epilogue, row_count,
+    FORM: tl.constexpr, EPILOGUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The epilogue alone, after a BLAS product."""
+    start_next_launch(PDL)
+    block = tl.program_id(0)
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real = rows < row_count
+    wait_for_inputs(PDL)
+    tile = tl.load(product + rows.to(tl.int64) * FORM.columns + columns, real & (columns < FORM.columns), 0.0)
+    fetch_and_finish(tile.to(tl.float32), epilogue, rows, real, block, FORM, EPILOGUE)

@@ -1,0 +1,95 @@
+"""Gather a row, normalise it, apply an expression: a launch of its own, or the prologue of a product."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fusee.kernels.expression import VALUE, Expression, load_each
+from fusee.kernels.instructions import Bucket, Instruction, blocks, launch, power_of_two
+from fusee.kernels.ordering import start_next_launch, wait_for_inputs
+from fusee.kernels.values import Operand, Step, Value
+
+
+@dataclass(frozen=True)
+class RowForm:
+    """The compile-time facts of a Rowwise."""
+
+    width: int
+    gathers: bool
+    normalizes: bool
+    epsilon: float
+
+
+class Rowwise(NamedTuple):
+    """`expression(normalize(source[picks]))`, where each of the three stages is optional."""
+
+    source: Operand
+    picks: Operand | None = None  # the row of `source` that each output row reads
+    epsilon: float | None = None  # if set, divide the row by its root mean square
+    expression: Expression = VALUE
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.picks is None and self.epsilon is None
+
+    @property
+    def is_copy(self) -> bool:
+        return self.is_pointwise and self.expression == VALUE
+
+    def reference(self, step: Step) -> torch.Tensor:
+        rows = step[self.source]
+        if self.is_copy:
+            return rows
+        if self.picks is not None:
+            rows = rows.flatten(0, -2).index_select(0, step[self.picks].flatten())[None]
+        rows = rows.float()
+        if self.epsilon is not None:
+            rows = rows * (rows * rows).mean(-1, keepdim=True).add_(self.epsilon).rsqrt_()
+        result: torch.Tensor = self.expression.evaluate(step, (rows,))
+        return result
+
+    def pointers(self) -> tuple[Any, ...]:
+        """The `row` argument of `read_row`. An absent operand is stood in for by one that is present."""
+        operands = self.expression.operands
+        return self.source, self.picks or self.source, operands("matrix"), operands("vector")
+
+    def constants(self) -> dict[str, Any]:
+        form = RowForm(self.source.width, self.picks is not None, self.epsilon is not None, self.epsilon or 0.0)
+        return {"ROW": form, "PROLOGUE": self.expression.numbered()}
+
+    def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
+        block = power_of_two(output.width)
+        if self.epsilon is None:  # only a norm needs the whole row in one program
+            block = min(block, 2048)
+        grid = output.rows(bucket.sizes), blocks(output.width, block)
+        warps = min(max(block // 512, 1), 16)
+        return [launch(rowwise, bucket, grid, (self.pointers(), output), warps, **self.constants(), BLOCK=block)]
+
+
+@triton.jit
+def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, PDL: tl.constexpr):
+    """Wait for earlier launches, then give one row's `columns` [1, block] in fp32, zero past the width."""
+    source, picks, matrices, vectors = pointers
+    inside = columns < ROW.width
+    vector_tiles = load_each(vectors, columns, inside)
+    wait_for_inputs(PDL)
+    source_row = row
+    if ROW.gathers:
+        source_row = tl.load(picks + row).to(tl.int64)
+    tile = tl.load(source + source_row * ROW.width + columns, inside, 0.0).to(tl.float32)
+    matrix_tiles = load_each(matrices, row * ROW.width + columns, inside)
+    if ROW.normalizes:
+        tile *= tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) / ROW.width + ROW.epsilon)
+    return tl.where(inside, PROLOGUE((tile,), matrix_tiles, vector_tiles), 0.0)
+
+
+@triton.jit
+def rowwise(pointers, output, ROW: tl.constexpr, PROLOGUE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    start_next_launch(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tile = read_row(pointers, row, columns, ROW, PROLOGUE, PDL)
+    tl.store(output + row * ROW.width + columns, tile, columns < ROW.width)

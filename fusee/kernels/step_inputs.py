@@ -1,0 +1,36 @@
+"""The tensors through which the host describes a step, and the two that carry its tokens back."""
+
+import torch
+
+from fusee.kernels.values import ANY, SAMPLES, TOKENS, Value
+
+# A token id, or -1 - seat for "the token last sampled for that seat", which the host has not read yet.
+FED_TOKENS = Value("fed_tokens", (1, TOKENS), torch.int32)
+POSITIONS = Value("positions", (1, TOKENS), torch.int32)
+
+# Attention's work comes in tiles of (first row, row count, first position, start of the page table).
+# A request with one row in the step is a decode tile; a longer one is cut into prefill tiles.
+TILE_ROWS = 128
+TILE_COUNTS = Value("tile_counts", (2,), torch.int32)  # decode, prefill
+DECODE_TILES = Value("decode_tiles", (ANY, 4), torch.int32)
+PREFILL_TILES = Value("prefill_tiles", (ANY, 4), torch.int32)
+PAGE_TABLES = Value("page_tables", (ANY,), torch.int32)  # flat [requests, pages, KV groups]
+
+SAMPLE_ROWS = Value("sample_rows", (SAMPLES,), torch.int32)
+SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
+TEMPERATURES = Value("temperatures", (SAMPLES,), torch.float32)
+NOISE_KEYS = Value("noise_keys", (SAMPLES, 2), torch.int32)
+
+SAMPLED = Value("sampled", (SAMPLES,), torch.int32)  # -1 where the logits were not finite
+LAST_SAMPLED = Value("last_sampled", (ANY,), torch.int32)  # by seat
+
+
+def cache_slots(group: int) -> Value:
+    """Where each row's key and value go in a KV group: page * page size + offset, or -1 in padding."""
+    return Value(f"cache_slots_{group}", (TOKENS,), torch.int32)
+
+
+def tile_bounds(tokens: int, max_sequences: int, decode_only: bool) -> tuple[int, int]:
+    """The most decode and prefill tiles that a step of `tokens` rows can hold."""
+    prefill = 0 if decode_only else min(tokens // 2, tokens // TILE_ROWS + max_sequences)
+    return min(tokens, max_sequences), prefill
