@@ -1,5 +1,8 @@
 """The errors that fusee raises on purpose. Each message names the cause, and the remedy if there is one."""
 
+import math
+from numbers import Integral
+
 
 class FuseeError(Exception):
     """The base of every error below. The command prints these without a traceback."""
@@ -27,3 +30,15 @@ class CapacityError(FuseeError, ValueError):
 
 class EngineError(FuseeError, RuntimeError):
     """The engine is closed, or its device failed."""
+
+
+def check_integer(error: type[FuseeError], name: str, value: object, least: int, most: int | None = None) -> None:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or not least <= int(value) <= (math.inf if most is None else most):  # type: ignore[call-overload]
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise error(f"{name} must be an integer {allowed}, not {value!r:.60}.")
+
+
+def summary(error: BaseException) -> str:
+    """A library's error as one line, to quote in a message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

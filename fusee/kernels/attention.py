@@ -76,7 +76,9 @@ class Attention(NamedTuple):
         merging = parts, weights, arrival_counters(form.page.heads * workers)
         arguments = self._pointers(output), DECODE_TILES, TILE_COUNTS, self.cache.group, merging
         constants = {"FORM": form, "TILE": tile, "MEMBERS": members}
-        return launch(decode_attention, bucket, (workers, form.page.heads), arguments, tile.warps, tile.stages, **constants)
+        return launch(
+            decode_attention, bucket, (workers, form.page.heads), arguments, tile.warps, tile.stages, **constants
+        )
 
     def _pointers(self, output: Value) -> tuple[Value, ...]:
         return self.queries, self.cache.storage, PAGE_TABLES, output
@@ -108,7 +110,7 @@ def sweep(
     earliest = tl.min(positions) - FORM.window + 1 if FORM.window > 0 else 0
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
-        if KEYS <= PAGE.size:
+        if PAGE.size >= KEYS:
             page = tl.load(table + first // PAGE.size * FORM.groups)
             offsets = head_offset(page, head, first % PAGE.size + tl.arange(0, KEYS), PAGE)
         else:
@@ -175,7 +177,9 @@ def prefill_attention(
         if FORM.window == 0:  # every lane sees all keys before the tile
             start = position // TILE.keys * TILE.keys
             state = sweep(state, queries, positions, storage, table, key_head, 0, start, FORM, TILE.keys, False)
-        state = sweep(state, queries, positions, storage, table, key_head, start, position + count, FORM, TILE.keys, True)
+        state = sweep(
+            state, queries, positions, storage, table, key_head, start, position + count, FORM, TILE.keys, True
+        )
         tl.store(output + cells, state[2] / state[1][:, None], real)
 
 
@@ -202,7 +206,9 @@ def decode_attention(
         cells, real = head_cells(row, key_head * SHARING + lanes, lanes < SHARING, FORM)
         queries, positions = tl.load(source + cells, real, 0.0), position + lanes * 0
         state, end = empty_softmax(TILE.lanes, FORM.channels), tl.minimum(start + stretch, position + 1)
-        top, total, mixed = sweep(state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True)
+        top, total, mixed = sweep(
+            state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True
+        )
         mixed /= total[:, None]
         if splits == 1:
             tl.store(output + cells, mixed, real)

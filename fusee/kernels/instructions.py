@@ -8,6 +8,8 @@ import torch
 
 from fusee.kernels.values import Step, Value
 
+SCRATCH = "scratch_"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -94,7 +96,7 @@ def launch(
 
 def scratch(role: str, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
     """Memory that lives within one operation. Each role has one buffer, as large as its largest use."""
-    return Value(f"scratch_{role}", shape, dtype)
+    return Value(SCRATCH + role, shape, dtype)
 
 
 def power_of_two(size: int) -> int:

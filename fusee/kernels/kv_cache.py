@@ -11,6 +11,8 @@ from fusee.kernels.ordering import start_next_launch, wait_for_inputs
 from fusee.kernels.step_inputs import cache_slots
 from fusee.kernels.values import ANY, Step, Value
 
+PAGE_SIZE = 64  # tokens
+
 
 @dataclass(frozen=True)
 class PageForm:

@@ -51,7 +51,9 @@ class Linear(NamedTuple):
             return [*before, Product(source, self.weight, product), after]
 
         tiles = blocks(rows, tile.rows) * blocks(columns, tile.columns)
-        parts = scratch("parts", (tiles * tile.splits if tile.splits > 1 else 1, tile.rows, tile.columns), torch.float32)
+        parts = scratch(
+            "parts", (tiles * tile.splits if tile.splits > 1 else 1, tile.rows, tile.columns), torch.float32
+        )
         arguments = source, self.weight, epilogue, parts, arrival_counters(tiles), rows
         constants |= {"DEPTH": depth, "TILE": tile}
         grid_3d = blocks(rows, tile.rows), tile.splits, blocks(columns, tile.columns)

@@ -1,0 +1,3 @@
+from fusee.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""The attention and mask functions that transformers calls while it is traced. What they do not know, they refuse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from fusee.errors import UnsupportedModelError
+from fusee.kernels.traced_attention import TRACED_ATTENTION
+
+NAME = "fusee"
+# Causality and the window are read from the mask, which is what transformers' reference attention obeys.
+IRRELEVANT_ARGUMENTS = frozenset({"sliding_window", "position_ids", "use_cache", "output_attentions", "is_causal"})
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Stands in for a mask tensor, so that model code which computes with the mask fails to trace."""
+
+    rule: Callable[..., torch.Tensor]  # (batch, head, query position, key position) -> visible
+    window: int | None
+
+
+class AttentionTracer:
+    def __init__(self) -> None:
+        self._used: set[Mask] = set()
+        AttentionInterface.register(NAME, self._attend)
+        AttentionMaskInterface.register(NAME, self._mask)
+
+    def check_masks(self, length: int) -> None:
+        """After tracing, try each mask's rule on real positions: it must be causal, with the window it declared."""
+        for mask in self._used:
+            window = mask.window or length
+            marks = [0, 1, 2, window - 1, window, window + 1, window + window // 2, 2 * window, length // 2, length - 1]
+            queries, keys = torch.tensor(marks).clamp(max=length - 1)[:, None], torch.arange(length)
+            expected = (keys <= queries) & (keys > queries - window)
+            if not bool((mask.rule(torch.tensor(0), torch.tensor(0), queries, keys) == expected).all()):
+                raise UnsupportedModelError("This model's attention mask is neither causal nor a sliding window.")
+
+    def _mask(self, *, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> Mask:
+        return Mask(mask_function, local_size)
+
+    def _attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: Any,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        **others: Any,
+    ) -> tuple[torch.Tensor, None]:
+        unknown = ", ".join(sorted(name for name in others.keys() - IRRELEVANT_ARGUMENTS if others[name] is not None))
+        if unknown or dropout:
+            raise UnsupportedModelError(f"This model's attention takes {unknown or 'dropout'}, and fusee's does not.")
+        if not isinstance(attention_mask, Mask):
+            raise UnsupportedModelError("This model builds its own attention mask, which fusee cannot read.")
+        self._used.add(attention_mask)
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        return TRACED_ATTENTION(query, key, value, float(scale), attention_mask.window), None

@@ -1,0 +1,24 @@
+"""The batch sizes that get a plan. A step is padded to the next one."""
+
+from collections.abc import Iterator
+
+from fusee.program.program import BodyBucket
+
+
+def decode_sizes(most: int) -> list[int]:
+    return [size for size in (1, 2, 4, 8, 16, 32, 48, 64, 96, *_from_128(most)) if size < most] + [most]
+
+
+def body_buckets(max_sequences: int, max_tokens: int) -> list[BodyBucket]:
+    mixed = [size for size in (16, 32, 64, 96, *_from_128(max_tokens)) if size < max_tokens] + [max_tokens]
+    return [BodyBucket(size, True) for size in decode_sizes(max_sequences)] + [
+        BodyBucket(size, False) for size in mixed
+    ]
+
+
+def _from_128(most: int) -> Iterator[int]:
+    """Four sizes to each doubling, so that padding is under a fifth of a step."""
+    size = 128
+    while size < most:
+        yield size
+        size += 1 << (size.bit_length() - 3)

@@ -1,0 +1,72 @@
+"""Build kernels with Triton's compiler. This needs no GPU."""
+
+import os
+import pkgutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fusee.errors import UnsupportedModelError
+from fusee.kernels.expression import Expression, to_triton
+from fusee.kernels.instructions import Instruction, Kernel, Launch, Target
+from fusee.program.program import Binary
+
+TYPES = MappingProxyType(
+    {
+        torch.bfloat16: "*bf16",
+        torch.float16: "*fp16",
+        torch.float32: "*fp32",
+        torch.int32: "*i32",
+        torch.int64: "*i64",
+        None: "i32",
+    }
+)
+
+
+def build_kernels(instructions: Iterable[Instruction], target: Target) -> dict[Kernel, Binary]:
+    kernels = list(dict.fromkeys(each.kernel for each in instructions if isinstance(each, Launch)))
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # most of a build is outside Python's lock
+    try:
+        return dict(zip(kernels, pool.map(lambda kernel: _binary(kernel, target), kernels), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def triton_constants(kernel: Kernel) -> dict[str, Any]:
+    return {name: to_triton(each) if isinstance(each, Expression) else each for name, each in kernel.constants}
+
+
+def compile_kernel(kernel: Kernel, target: Target) -> Any:
+    function, constants = pkgutil.resolve_name(kernel.function), triton_constants(kernel)
+    signature = dict(zip(function.arg_names, _signature(kernel.types), strict=False))
+    # Without a promise of alignment, Triton neither vectorises nor pipelines its loads.
+    aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(kernel.types, ())}
+    source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    return triton.compile(source, GPUTarget(target.backend, target.architecture, target.warp_size), options)
+
+
+def _binary(kernel: Kernel, target: Target) -> Binary:
+    built = compile_kernel(kernel, target)
+    facts = built.metadata
+    if facts.shared > target.shared_bytes:
+        raise UnsupportedModelError(f"For this model, {facts.name} needs more shared memory than the GPU has.")
+    return Binary(facts.name, built.kernel, facts.num_warps * target.warp_size, facts.shared)
+
+
+def _signature(types: Any) -> Any:
+    return tuple(map(_signature, types)) if isinstance(types, tuple) else TYPES[types]
+
+
+def _pointer_paths(types: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    if isinstance(types, tuple):
+        for index, each in enumerate(types):
+            yield from _pointer_paths(each, (*path, index))
+    elif types is not None:
+        yield path

@@ -1,0 +1,29 @@
+"""Choose each statement's kernels for every bucket, and place their buffers."""
+
+import itertools
+from collections.abc import Iterable
+
+from fusee.compiler.arena import plan_arena
+from fusee.compiler.buckets import body_buckets, decode_sizes
+from fusee.kernels.instructions import Bucket, Instruction, Target
+from fusee.kernels.values import SAMPLES, TOKENS
+from fusee.program.program import Plan, Program, Statement
+
+
+def plan_program(program: Program, target: Target) -> Plan:
+    """A plan with no binaries yet."""
+
+    def plan(statements: Iterable[Statement], sizes: dict[str, int], decode_only: bool) -> tuple[Instruction, ...]:
+        bucket = Bucket(target, sizes, program.max_sequences, decode_only)
+        return tuple(each for output, operation in statements for each in operation.plan(output, bucket))
+
+    bodies = {
+        bucket: plan(program.body, {TOKENS: bucket.tokens}, bucket.decode_only)
+        for bucket in body_buckets(program.max_sequences, program.max_tokens)
+    }
+    tails = {
+        samples: plan(program.tail, {TOKENS: program.max_tokens, SAMPLES: samples}, False)
+        for samples in decode_sizes(program.max_sequences)
+    }
+    offsets, size = plan_arena(program, itertools.chain(*bodies.values(), *tails.values()))
+    return Plan(target, bodies, tails, offsets, size, binaries={})

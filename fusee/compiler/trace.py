@@ -1,0 +1,94 @@
+"""Trace transformers' module into one FX graph, from the fed tokens to the sampled ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from fusee.compiler import attention_tracer
+from fusee.errors import FuseeError, UnsupportedModelError, summary
+from fusee.kernels.feed import Feed
+from fusee.kernels.sample import Sample
+from fusee.kernels.step_inputs import FED_TOKENS, POSITIONS, SAMPLE_ROWS, SAMPLED
+from fusee.kernels.values import SAMPLES, TOKENS, Value
+from fusee.models.module import Model, build_model
+from fusee.passes.graph import fused
+from fusee.program.job import Job
+from fusee.program.recipes import Constant
+
+
+class Trace(NamedTuple):
+    """In the graph a tensor's node has meta["value"], a weight's also meta["recipe"], and a size's meta["size"]."""
+
+    graph: fx.Graph
+    constants: dict[str, torch.Tensor]
+    max_model_len: int
+
+
+class PackedModel(torch.nn.Module):
+    """The rows of all requests, packed as one sequence [1, tokens]."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor, sample_rows: torch.Tensor) -> torch.Tensor:
+        # Given no mask, transformers would search the positions for packed sequences, which a trace cannot.
+        options = {"attention_mask": torch.ones_like(tokens), "logits_to_keep": sample_rows, "use_cache": False}
+        logits: torch.Tensor = self.model(input_ids=tokens, position_ids=positions, **options).logits
+        return logits.float()
+
+
+def trace(job: Job) -> Trace:
+    attention = attention_tracer.AttentionTracer()
+    model = build_model(job, attention_tracer.NAME)
+    examples = tuple(torch.zeros(shape, dtype=torch.int32, device="meta") for shape in ((1, 7), (1, 7), (3,)))
+    tokens, samples = Dim(TOKENS, min=1), Dim(SAMPLES, min=1)
+    try:
+        with torch.no_grad():
+            shapes = ({1: tokens}, {1: tokens}, {0: samples})
+            exported = torch.export.export(PackedModel(model.module), examples, dynamic_shapes=shapes, strict=False)
+        attention.check_masks(model.max_model_len)
+    except FuseeError:
+        raise
+    except Exception as error:  # the model's own code may fail in any way
+        raise UnsupportedModelError(f"Cannot trace {type(model.module).__name__}: {summary(error)}") from error
+    return Trace(_label(exported, model), model.constants, model.max_model_len)
+
+
+def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
+    """A copy of the graph with our own labels, with the feed before it and the sampler after."""
+    inputs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
+    given = [node for node in exported.graph.nodes if node.op == "placeholder"][-3:]
+    step_inputs = dict(zip(given, (FED_TOKENS, POSITIONS, SAMPLE_ROWS), strict=True))
+    names = {str(given[0].meta["val"].shape[1]): TOKENS, str(given[2].meta["val"].shape[0]): SAMPLES}
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+
+    def size(symbolic: Any) -> int | str:
+        text = str(symbolic)
+        return int(text) if text.isdigit() else names.get(text, text)
+
+    def append(operation: Any, value: Value) -> fx.Node:
+        node = graph.create_node("call_function", fused, (operation,), name=value.name)
+        node.meta["value"] = value
+        return node
+
+    *nodes, output = exported.graph.nodes
+    for node in nodes:
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        example, copy.meta = node.meta.get("val"), {}
+        if isinstance(example, torch.SymInt):
+            copy.meta["size"] = size(example)
+        elif isinstance(example, torch.Tensor):
+            copy.meta["value"] = step_inputs.get(node, Value(copy.name, tuple(map(size, example.shape)), example.dtype))
+        if node is given[-1]:
+            copies[given[0]] = append(Feed(copies[given[0]]), Value("token_ids", FED_TOKENS.shape, torch.int32))
+        elif node.op == "placeholder" and inputs[node.name].kind != InputKind.USER_INPUT:
+            target = str(inputs[node.name].target)
+            copy.meta["recipe"] = model.recipes.get(target.removeprefix("model."))
+            if isinstance(constant := exported.constants.get(target), torch.Tensor) and not constant.is_meta:
+                model.constants[target], copy.meta["recipe"] = constant, Constant(target)
+    graph.output(append(Sample(copies[output.args[0][0]]), SAMPLED))
+    return graph

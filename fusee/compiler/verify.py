@@ -1,0 +1,95 @@
+"""Refuse a graph that could be wrong on packed rows.
+
+The token axis holds rows of many requests, and only part of each, so nothing but attention may look along it.
+An ATen call is accepted only if a rule here shows that it works row by row.
+"""
+
+import math
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusee.errors import UnsupportedModelError
+from fusee.kernels.traced_attention import TRACED_ATTENTION
+from fusee.kernels.values import SAMPLES, TOKENS
+from fusee.passes.graph import fused, is_weight, value_of
+
+# These move or copy the token axis as a whole.
+REARRANGING = frozenset(
+    {"to", "_to_copy", "type_as", "clone", "contiguous", "transpose", "permute", "unsqueeze", "expand", "stack"}
+)
+RESHAPING = frozenset({"view", "reshape", "flatten", "unflatten"})
+# These work along the axes in their `dim` argument.
+ALONG_AXES = frozenset({"slice", "select", "cat", "mean", "sum", "amax", "var", "softmax", "log_softmax", "cumsum"})
+# These work along the last axes of one argument: (its place, the number of axes or the argument that lists them).
+ALONG_LAST_AXES: MappingProxyType[str, tuple[int, int | str]] = MappingProxyType(
+    {
+        "linear": (0, 1),
+        "addmm": (1, 1),
+        "embedding": (1, 0),
+        "layer_norm": (0, "normalized_shape"),
+        "rms_norm": (0, "normalized_shape"),
+    }
+)
+
+
+def refuse_mutation(graph: fx.Graph) -> None:
+    """Before the passes, which take every call to be pure."""
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            raise UnsupportedModelError(f"This model changes a tensor in place with {node.target}.")
+
+
+def verify(graph: fx.Graph) -> None:
+    graph.lint()
+    for node in graph.nodes:
+        if node.op == "placeholder" and node.users and "recipe" in node.meta and not is_weight(node):
+            raise UnsupportedModelError(f"This model reads {node.name}, which is not in its checkpoint.")
+        if node.op in ("placeholder", "output") or node.meta.get("size") in (TOKENS, SAMPLES):
+            continue
+        if "value" not in node.meta or not (node.target is fused or isinstance(node.target, torch._ops.OpOverload)):
+            raise UnsupportedModelError(f"This model calls {node.target}, which fusee cannot compile.")
+        if len(_open_axes(node)) > 1 or not (node.target in (fused, TRACED_ATTENTION) or _is_row_by_row(node)):
+            raise UnsupportedModelError(
+                f"This model calls {node.target} in a way that may mix tokens outside attention. "
+                "fusee packs many requests along the token axis, so it cannot run that correctly."
+            )
+
+
+def _open_axes(node: fx.Node) -> list[int]:
+    """The axes whose size is not fixed, counted from the end (-1 is the last)."""
+    shape = value_of(node).shape
+    return [axis - len(shape) for axis, size in enumerate(shape) if isinstance(size, str)]
+
+
+def _is_row_by_row(node: Any) -> bool:
+    operator = node.target
+    name = operator._schema.name.removeprefix("aten::")
+    sizes = [each for each in node.all_input_nodes if "value" not in each.meta]
+    packed = [each for each in node.all_input_nodes if "value" in each.meta and _open_axes(each)]
+    if torch.Tag.nondeterministic_seeded in operator.tags or (sizes and name not in (*RESHAPING, "expand")):
+        return False
+    if not packed:  # a function of the weights alone, perhaps repeated for every token
+        return not _open_axes(node) or name == "expand"
+    open_sizes = {size for each in (node, *packed) for size in value_of(each).shape if isinstance(size, str)}
+    if not _open_axes(node) or open_sizes not in ({TOKENS}, {SAMPLES}):
+        return False
+    arguments = {each.name: each.default_value for each in operator._schema.arguments}
+    arguments |= dict(zip(arguments, node.args, strict=False)) | node.kwargs
+    if name in RESHAPING:
+        return _leading_elements(node) == _leading_elements(packed[0])
+    if name in ALONG_AXES:
+        axes = arguments["dim"] if isinstance(arguments["dim"], list | tuple) else [arguments["dim"]]
+        rank = len(value_of(packed[0]).shape)
+        return all(axis is not None and axis % rank - rank not in _open_axes(packed[0]) for axis in axes)
+    if name in ALONG_LAST_AXES:
+        place, count = ALONG_LAST_AXES[name]
+        count = len(arguments[count]) if isinstance(count, str) else count
+        return packed == [node.args[place]] and _open_axes(packed[0])[0] < -count
+    return name in REARRANGING or torch.Tag.pointwise in operator.tags
+
+
+def _leading_elements(node: fx.Node) -> int:
+    return math.prod(map(int, value_of(node).shape[: _open_axes(node)[0]]))

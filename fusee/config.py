@@ -1,0 +1,65 @@
+"""The engine's settings, under vLLM's names."""
+
+from dataclasses import dataclass
+from numbers import Real
+from types import MappingProxyType
+
+from fusee.errors import SettingsError, check_integer
+
+DTYPES = MappingProxyType(
+    {
+        "auto": "auto",
+        "bfloat16": "bfloat16",
+        "float16": "float16",
+        "half": "float16",
+        "float32": "float32",
+        "float": "float32",
+    }
+)
+MOST_SEQUENCES = 16384
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a setting to the model and the device. docs/usage.md describes each."""
+
+    model: str
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool | None = True
+    enforce_eager: bool | None = False
+    seed: int | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    trust_remote_code: bool = False
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+
+    def __post_init__(self) -> None:
+        dtype = DTYPES.get(str(self.dtype).removeprefix("torch."))
+        if dtype is None:
+            raise SettingsError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
+        object.__setattr__(self, "dtype", dtype)
+        for name, least, most in (
+            ("max_model_len", 2, None),
+            ("max_num_seqs", 1, MOST_SEQUENCES),
+            ("max_num_batched_tokens", 1, None),
+            ("kv_cache_memory_bytes", 1, None),
+            ("seed", -(2**63), 2**64 - 1),
+        ):
+            if getattr(self, name) is not None:
+                check_integer(SettingsError, name, getattr(self, name), least, most)
+                object.__setattr__(self, name, int(getattr(self, name)))
+        check_integer(SettingsError, "max_logprobs", self.max_logprobs, -1)
+        for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code"):
+            if getattr(self, name) not in (True, False, None):  # the string "false" would count as true
+                raise SettingsError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        share = self.gpu_memory_utilization
+        if not isinstance(share, Real) or not 0 < share <= 1:
+            raise SettingsError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        if self.logprobs_mode not in ("raw_logprobs", "raw_logits"):
+            raise SettingsError(f"logprobs_mode must be raw_logprobs or raw_logits, not {self.logprobs_mode!r}.")

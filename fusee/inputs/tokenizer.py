@@ -1,0 +1,68 @@
+"""A checkpoint's tokenizer and chat templates, as transformers resolves them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from fusee.errors import CheckpointError, RequestError, summary
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    chat_templates: Mapping[str, str]  # by name: "default", and for some models "tool_use"
+    special_tokens: Mapping[str, Any]  # "bos_token" and the like, which templates may use
+
+    def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode: {error}.") from None
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        begin = self.special_token_id("bos_token")
+        # A text that spells the begin token itself does not get a second one from the tokenizer.
+        return [
+            each.ids[1:] if each.ids[:2] == [begin, begin] and each.special_tokens_mask[0] else each.ids
+            for each in encodings
+        ]
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text: str = self.backend.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def special_token_id(self, role: str) -> int | None:
+        token = self.special_tokens.get(role)
+        return None if token is None else self.backend.token_to_id(token)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """An upper bound on the characters in one token."""
+        return max(map(len, self.backend.get_vocab()))
+
+
+def resolve_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """transformers' own tokenizer object. It mends known faults of tokenizer.json, so that is not read directly."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the loaders raise anything from KeyError to a bare Exception
+        raise CheckpointError(f"Cannot load the tokenizer in {folder}: {summary(error)}") from error
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    resolved = resolve_tokenizer(folder, trust_remote_code)
+    backend = getattr(resolved, "backend_tokenizer", None)
+    # With its files missing, transformers makes a tokenizer of nothing but the special tokens.
+    if backend is None or backend.get_vocab_size() <= len(resolved.added_tokens_decoder) + 1:
+        raise CheckpointError(f"{folder} has no usable tokenizer: it needs a tokenizer.json.")
+    backend.no_truncation()
+    backend.no_padding()
+    templates = resolved.chat_template or {}
+    named = {"default": templates} if isinstance(templates, str) else templates
+    return Tokenizer(backend, named, resolved.special_tokens_map)

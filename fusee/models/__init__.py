@@ -1,0 +1,1 @@
+"""Find and read checkpoints, and build transformers' own module for one."""

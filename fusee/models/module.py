@@ -1,0 +1,106 @@
+"""Build transformers' module for a job on the meta device, ready to be traced."""
+
+import copy
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from fusee.errors import CheckpointError, SettingsError, UnsupportedModelError, summary
+from fusee.models.rotary_table import tabulate_rotary
+from fusee.program.job import Job
+from fusee.program.recipes import Constant, Recipe, Stored
+
+STORED_DTYPES = (("BF16", "bfloat16"), ("F16", "float16"), ("F32", "float32"))
+
+
+class Model(NamedTuple):
+    module: torch.nn.Module
+    recipes: dict[str, Recipe]  # by the name of a parameter or buffer
+    constants: dict[str, torch.Tensor]
+    max_model_len: int
+
+
+def build_model(job: Job, attention: str) -> Model:
+    """`attention` is the name under which our attention and mask functions are registered."""
+    config, dtype = _config(job), _dtype(job)
+    max_model_len = _length(config, job.max_model_len)
+    trusted = job.remote_code is not None and config.model_type not in CONFIG_MAPPING
+    try:
+        with torch.device("meta"):
+            module = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation=attention, trust_remote_code=trusted
+            ).eval()
+    except Exception as error:  # the model's own code may fail in any way
+        raise UnsupportedModelError(f"Cannot build this {config.model_type} model: {summary(error)}") from error
+    recipes = _stored_recipes(module, job)
+    constants = tabulate_rotary(module, max_model_len)
+    return Model(module, recipes | {name: Constant(name) for name in constants}, constants, max_model_len)
+
+
+def _config(job: Job) -> Any:
+    if job.config.get("quantization_config"):
+        raise UnsupportedModelError("This checkpoint is quantised, and fusee runs only 16-bit and 32-bit weights.")
+    kind = str(job.config.get("model_type"))
+    if kind not in CONFIG_MAPPING and job.remote_code is None:
+        remedy = " Pass trust_remote_code to run the checkpoint's code." if "auto_map" in job.config else ""
+        raise UnsupportedModelError(f"transformers does not know the model_type {kind!r} in config.json.{remedy}")
+    try:
+        if kind in CONFIG_MAPPING:
+            return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(job.config)))
+        return AutoConfig.from_pretrained(job.remote_code, trust_remote_code=True)
+    except Exception as error:
+        raise CheckpointError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
+
+
+def _dtype(job: Job) -> torch.dtype:
+    """For "auto": the config's dtype, else that of most tensors. A GPU takes bfloat16 for float32, as in vLLM."""
+    name = job.dtype
+    if name == "auto":
+        counts = Counter(header.dtype for header in job.tensors.values())
+        name = max(STORED_DTYPES, key=lambda pair: counts[pair[0]])[1]
+        declared = str(job.config.get("dtype") or job.config.get("torch_dtype"))
+        name = declared if declared in dict(STORED_DTYPES).values() else name
+        name = "bfloat16" if name == "float32" and job.target else name
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _length(config: Any, wanted: int | None) -> int:
+    config = config.get_text_config()
+    longest = getattr(config, "max_position_embeddings", None)
+    if not isinstance(longest, int) or longest < 2:
+        raise UnsupportedModelError("config.json gives no max_position_embeddings, so the model's length is unknown.")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "yarn"):  # these stretch the trained length, and configs may not say so
+        trained = rope.get("original_max_position_embeddings") or longest
+        longest = max(longest, int(trained * (rope.get("factor") or 1)))
+    if wanted is not None and wanted > longest:
+        raise SettingsError(f"max_model_len is {wanted}, but this model handles at most {longest} tokens.")
+    return wanted or longest
+
+
+def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
+    """Find each parameter in the checkpoint. A tied one is read under its own name if it is stored there too."""
+    tensors = module.state_dict(keep_vars=True)
+    aliases: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        aliases.setdefault(id(tensor), []).append(name)
+    recipes: dict[str, Recipe] = {}
+    for name, tensor in tensors.items():
+        names = [name, *aliases[id(tensor)]]
+        names += [each.removeprefix(f"{module.base_model_prefix}.") for each in names]  # saved without the head
+        stored = next((each for each in names if each in job.tensors), None)
+        if stored is None:
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        header = job.tensors[stored]
+        if header.shape != tuple(tensor.shape):
+            raise CheckpointError(f"{stored} has the shape {header.shape}; config.json implies {tuple(tensor.shape)}.")
+        if tensor.is_floating_point() and header.dtype not in dict(STORED_DTYPES):
+            raise UnsupportedModelError(f"{stored} is stored as {header.dtype}, which fusee does not read.")
+        recipes[name] = Stored(stored)
+        if isinstance(tensor, torch.nn.Parameter) and name != aliases[id(tensor)][0]:  # untie: tracing keeps one name
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(tensor)))
+    return recipes

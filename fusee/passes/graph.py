@@ -1,0 +1,90 @@
+"""Reading and editing the graph. A fused operation is a call of `fused` with the operation as its one argument."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from fusee.kernels.values import Value
+from fusee.program.recipes import Recipe
+
+Kind = TypeVar("Kind")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def fused(operation: Any) -> Any:
+    """A marker in the graph. Graphs are lowered, never run."""
+    raise TypeError("A fused operation runs only as part of a program.")
+
+
+def value_of(node: Any) -> Value:
+    value: Value = node.meta["value"]
+    return value
+
+
+def is_float(node: Any) -> bool:
+    return isinstance(node, fx.Node) and "value" in node.meta and value_of(node).dtype in FLOATS
+
+
+def is_weight(node: Any) -> bool:
+    return isinstance(node, fx.Node) and node.meta.get("recipe") is not None
+
+
+def is_rows(node: Any) -> bool:
+    """Whether the node is a float [1, open size, width], the form that products work on."""
+    shape = value_of(node).shape if is_float(node) else ()
+    return [type(size) for size in shape] == [int, str, int] and shape[0] == 1
+
+
+def operation_of(node: Any, kind: type[Kind]) -> Kind | None:
+    operation = node.args[0] if isinstance(node, fx.Node) and node.target is fused else None
+    return operation if isinstance(operation, kind) else None
+
+
+def calls(graph: fx.Graph, *targets: Any) -> Iterator[Any]:
+    """The live calls of these targets, in order. The caller may edit the graph meanwhile."""
+    return (node for node in list(graph.nodes) if node.users and node.target in targets)
+
+
+def operations(graph: fx.Graph, kind: type[Kind]) -> Iterator[tuple[fx.Node, Kind]]:
+    return ((node, node.args[0]) for node in calls(graph, fused) if isinstance(node.args[0], kind))
+
+
+def replace(node: fx.Node, operation: Any) -> None:
+    """Make the node compute its value by `operation`."""
+    earlier = node.all_input_nodes
+    node.target, node.kwargs, node.args = fused, {}, (operation,)
+    _drop_unused(earlier)
+
+
+def redirect(node: fx.Node, successor: fx.Node) -> None:
+    """Give the node's users another node with the same content."""
+    node.replace_all_uses_with(successor)
+    _drop_unused([node])
+
+
+def insert(before: fx.Node, target: Any, arguments: tuple[Any, ...], shape: Sequence[int | str], name: str) -> fx.Node:
+    """A new call ahead of a node, with that node's dtype."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node("call_function", target, arguments, name=name)
+    node.meta["value"] = Value(node.name, tuple(shape), value_of(before).dtype)
+    return node
+
+
+def merge_weights(parts: Sequence[fx.Node], recipe: Recipe) -> fx.Node:
+    """A new weight that holds the rows of all `parts`, in the order that the recipe gives."""
+    first, rows = value_of(parts[0]), sum(int(value_of(part).shape[0]) for part in parts)
+    with parts[0].graph.inserting_after(parts[0]):
+        node = parts[0].graph.placeholder(f"{first.name}_merged")
+    node.meta = {"value": Value(node.name, (rows, *first.shape[1:]), first.dtype), "recipe": recipe}
+    return node
+
+
+def _drop_unused(nodes: list[fx.Node]) -> None:
+    """Erase what has lost its last user at once, because passes decide by the number of users."""
+    while nodes:
+        node = nodes.pop()
+        if not node.users and node.op == "call_function" and not node._erased:
+            nodes += node.all_input_nodes
+            node.graph.erase_node(node)

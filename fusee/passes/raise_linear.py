@@ -1,0 +1,19 @@
+"""Raise products with a weight to Linear operations, as yet with no prologue or epilogue."""
+
+from torch import fx
+
+from fusee.kernels.epilogue import Epilogue
+from fusee.kernels.linear import Linear
+from fusee.kernels.rowwise import Rowwise
+from fusee.passes.graph import calls, is_rows, is_weight, replace
+from fusee.passes.patterns import aten
+
+
+def raise_linear(graph: fx.Graph) -> int:
+    count = 0
+    for node in calls(graph, aten.linear.default):
+        source, weight, bias = (*node.args, None)[:3]
+        if is_rows(node) and is_weight(weight) and (bias is None or is_weight(bias)) and not node.kwargs:
+            replace(node, Linear(Rowwise(source), weight, Epilogue(bias)))
+            count += 1
+    return count

@@ -1,0 +1,84 @@
+"""What the compiler hands to the runtime.
+
+A step has a body, which runs on all its rows, and a tail, which turns some of those rows into tokens.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fusee.kernels.instructions import Instruction, Kernel, Operation, Target
+from fusee.kernels.kv_cache import LayerCache
+from fusee.kernels.values import ANY, Value
+from fusee.program.recipes import Recipe
+
+
+class Statement(NamedTuple):
+    output: Value
+    operation: Operation
+
+
+class BodyBucket(NamedTuple):
+    tokens: int
+    decode_only: bool
+
+
+class Binary(NamedTuple):
+    """A built kernel."""
+
+    name: str
+    image: bytes  # a cubin
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The statements as instructions for one GPU. Buckets are in ascending order."""
+
+    target: Target
+    bodies: Mapping[BodyBucket, tuple[Instruction, ...]]
+    tails: Mapping[int, tuple[Instruction, ...]]  # by sampled rows
+    offsets: Mapping[str, int]  # of every activation and scratch buffer, in the arena
+    arena_bytes: int
+    binaries: Mapping[Kernel, Binary]
+
+
+@dataclass(frozen=True)
+class Program:
+    body: tuple[Statement, ...]
+    tail: tuple[Statement, ...]
+    logits: Value  # fp32 [1, samples, vocabulary]
+    weights: Mapping[Value, Recipe]
+    constants: Mapping[str, torch.Tensor]
+    caches: tuple[LayerCache, ...]  # one a layer
+    max_model_len: int
+    max_sequences: int
+    max_tokens: int
+    plan: Plan | None = None  # None for the CPU
+
+    @property
+    def storages(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(cache.storage for cache in self.caches))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """What each KV group keeps: that many tokens, or all."""
+        by_group = {cache.group: cache.window for cache in self.caches}
+        return tuple(by_group[group] for group in range(len(by_group)))
+
+    @property
+    def page_size(self) -> int:
+        return self.caches[0].page.size
+
+    @property
+    def page_bytes(self) -> int:
+        """A page number stands for one page in every storage."""
+        return sum(storage.bytes({ANY: 1}) for storage in self.storages)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Tied weights are held once."""
+        return sum({recipe: weight.bytes({}) for weight, recipe in self.weights.items()}.values())

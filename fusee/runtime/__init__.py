@@ -1,0 +1,1 @@
+"""Serve requests from a compiled program."""

@@ -1,0 +1,112 @@
+"""Run steps on an NVIDIA GPU: one copy in, the body's and the tail's graphs, one copy out."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from fusee.config import Settings
+from fusee.errors import CapacityError, summary
+from fusee.kernels.step_inputs import SAMPLE_ROWS
+from fusee.kernels.values import SAMPLES
+from fusee.models.checkpoint import Checkpoint
+from fusee.program.cubin_launcher import CubinLauncher
+from fusee.program.plan_executor import Action, PlanExecutor
+from fusee.program.program import BodyBucket, Plan, Program
+from fusee.runtime.graphs import GraphSet, release_blas_workspaces
+from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
+from fusee.runtime.runner import Scorer, StepResult, allocate_state
+from fusee.runtime.weights import load_weights
+
+DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, and kernels that load late
+
+
+class GpuRunner:
+    def __init__(self, program: Program, plan: Plan, checkpoint: Checkpoint, settings: Settings) -> None:
+        self._stream = torch.cuda.Stream()
+        self._launcher = CubinLauncher(self._stream, plan.target.dependent_launch)
+        self.graphs = GraphSet()
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._actions: dict[BodyBucket | int, list[Action]] = {}
+        try:
+            with torch.cuda.stream(self._stream):
+                self._allocate(program, plan, checkpoint, settings)
+                self._prepare(plan, graphs=not settings.enforce_eager)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise CapacityError(f"The GPU ran out of memory while the engine started: {summary(error)}") from None
+            raise
+
+    def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:
+        executor, samples = self._executor, inputs[SAMPLE_ROWS.name].size
+        host_inputs, host_tokens, done = next(self._turns)
+        buckets, length = executor.pack(inputs, host_inputs.numpy())
+        with torch.cuda.stream(self._stream):
+            executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
+            for bucket in buckets:
+                for action in self._actions[bucket]:
+                    action()
+            host_tokens.copy_(executor.sampled, non_blocking=True)
+            scores = scorer(executor.sampled[:samples], executor.logits[:samples]) if scorer else ()
+            host_scores = [each.to("cpu", non_blocking=True) for each in scores]
+            done.record(self._stream)
+
+        def wait() -> StepResult:
+            done.synchronize()
+            return StepResult(host_tokens.numpy()[:samples], tuple(each.numpy() for each in host_scores))
+
+        return wait
+
+    def drain(self) -> None:
+        self._stream.synchronize()
+
+    def close(self) -> None:
+        try:
+            self.drain()
+        finally:
+            self._actions.clear()
+            self.graphs.close()
+            self._launcher.close()
+            self.tensors.clear()
+            vars(self).pop("_executor", None)
+            release_blas_workspaces()
+            torch.cuda.empty_cache()
+
+    def _allocate(self, program: Program, plan: Plan, checkpoint: Checkpoint, settings: Settings) -> None:
+        device, share = self._stream.device, settings.gpu_memory_utilization
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        usable = min(free, int(share * total))
+        remedy = f"The GPU has {gibibytes(free)} free of {gibibytes(total)}, and gpu_memory_utilization is {share}. "
+        remedy += "Raise gpu_memory_utilization." if usable < free else "Free some of its memory."
+        reserve = DRIVER_BYTES + 3 * program.logits.bytes({SAMPLES: program.max_sequences})  # for log-probabilities
+        lower = " A lower max_num_batched_tokens or max_num_seqs makes a step smaller."
+        check_model_fits(program, plan.arena_bytes + reserve, usable, remedy + lower)
+
+        self.tensors |= load_weights(program, checkpoint, device)
+        self._executor = PlanExecutor(program, plan, self._launcher, device)
+        self._launcher.load(plan.binaries)
+        torch.cuda.empty_cache()
+        held = program.weight_bytes + plan.arena_bytes
+        self.capacity = size_pool(program, settings, min(usable - held, torch.cuda.mem_get_info()[0]) - reserve, remedy)
+        self.tensors |= allocate_state(program, self.capacity.pages, device)
+        self._executor.attach(self.tensors)
+
+    def _prepare(self, plan: Plan, graphs: bool) -> None:
+        executor = self._executor
+        torch.cuda.current_blas_handle()  # creating it is not allowed during a capture
+        buckets: list[BodyBucket | int] = [*plan.bodies, *plan.tails]
+        for bucket in reversed(buckets):  # large first, so that the small reuse their pool memory
+            pieces = executor.pieces(bucket)
+            eager = [action for piece in pieces for action in piece.actions]
+            self._actions[bucket] = self.graphs.capture(pieces) if graphs else eager
+        # The host fills one set of pinned buffers while the card works from the other.
+        turns = [(_pinned_like(executor.inputs), _pinned_like(executor.sampled), torch.cuda.Event()) for _ in range(2)]
+        self._turns = itertools.cycle(turns)
+        self.drain()
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

@@ -1,0 +1,111 @@
+"""Which pages each seat holds in each KV group, and the prefix cache."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from fusee.runtime.block_pool import NO_PAGE, BlockPool
+from fusee.runtime.request import Request
+
+
+class Capacity(NamedTuple):
+    """The sizes within which the scheduler works."""
+
+    max_model_len: int
+    max_sequences: int
+    max_tokens: int  # in one step
+    page_size: int
+    windows: tuple[int | None, ...]  # by KV group
+    pages: int  # in the pool, the unused page 0 included
+
+    def pages_for(self, length: int) -> int:
+        """The most pages that a request holds at once on its way to this length."""
+        whole = -(-length // self.page_size)
+        spans = [window and -(-(window + self.max_tokens) // self.page_size) + 1 for window in self.windows]
+        return sum(min(whole, span or whole) for span in spans)
+
+
+class PageTables:
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self._capacity, self._size, self._caching = capacity, capacity.page_size, prefix_caching
+        seats, groups = capacity.max_sequences, len(capacity.windows)
+        self.pool = BlockPool(capacity.pages)
+        self.tables = np.zeros((seats, -(-capacity.max_model_len // self._size), groups), np.int32)
+        self.reach = np.zeros(seats, np.int32)  # the tokens that a seat's table has pages for
+        self._published = np.zeros(seats, np.int32)  # pages
+        self._expired = np.zeros((groups, seats), np.int32)  # pages that have left the window
+
+    def admit(self, seat: int, request: Request) -> int | None:
+        """Take the longest cached prefix, and return its length. None if the rest of the request has no room."""
+        prefix = self._cached_prefix(request)
+        shared = np.count_nonzero([self.pool.holders[page] for page in prefix.ravel().tolist()])
+        if self._capacity.pages_for(len(request.tokens)) - shared > self.pool.available:
+            return None
+        self.pool.share(prefix.ravel().tolist())
+        self.tables[seat, : len(prefix)] = prefix
+        self.reach[seat], self._published[seat], self._expired[:, seat] = len(prefix) * self._size, len(prefix), 0
+        return len(prefix) * self._size
+
+    def extend(self, seat: int, length: int) -> bool:
+        """Give the seat pages for `length` tokens, if the pool has them."""
+        start, end = int(self.reach[seat]) // self._size, -(-length // self._size)
+        new = self.tables[seat, start:end]
+        if new.size > self.pool.available:
+            return False
+        new.flat = [self.pool.allocate() for _ in range(new.size)]
+        self.reach[seat] = max(start, end) * self._size
+        return True
+
+    def expire(self, seats: np.ndarray, positions: np.ndarray) -> None:
+        """Give back the pages that no token from `positions` on can see."""
+        for group, window in enumerate(self._capacity.windows):
+            if window is not None:
+                firsts = (positions - window + 1) // self._size
+                for index in np.flatnonzero(firsts > self._expired[group, seats]).tolist():
+                    old = self.tables[seats[index], self._expired[group, seats[index]] : firsts[index], group]
+                    self.pool.release(old.tolist())
+                    old[:], self._expired[group, seats[index]] = NO_PAGE, firsts[index]
+
+    def publish(self, seat: int, request: Request, tokens: np.ndarray) -> None:
+        """Offer the whole pages of `tokens`. They must be written before any later step, or earlier in this one."""
+        if self._caching:
+            keys = self._keys(request, tokens)
+            for index in range(self._published[seat], len(keys)):
+                for group, page in enumerate(self.tables[seat, index].tolist()):
+                    self.pool.publish((keys[index], group), page)
+            self._published[seat] = max(self._published[seat], len(keys))
+
+    def release(self, seat: int) -> None:
+        held = self.tables[seat, : self.reach[seat] // self._size]
+        self.pool.release(held[::-1].ravel().tolist())  # the end of a prefix is evicted before its start
+        held[:], self.reach[seat] = NO_PAGE, 0
+
+    def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
+        """A page's key covers its own tokens and all before them."""
+        keys, count = request.page_keys, len(tokens) // self._size
+        for index in range(len(keys), count):
+            page = tokens[index * self._size : (index + 1) * self._size]
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + page.tobytes()).digest())
+        return keys[:count]
+
+    def _cached_prefix(self, request: Request) -> np.ndarray:
+        """[pages, groups]. The last token is always left to compute, since its logits are needed."""
+        windows = self._capacity.windows
+        keys = self._keys(request, request.tokens[:-1]) if self._caching else []
+        found = np.array([self.pool.find((key, group)) for key in keys for group in range(len(windows))], np.int32)
+        found = found.reshape(len(keys), len(windows))
+        if not found.any():
+            return found[:0]
+        counts = np.arange(len(keys) + 1)
+        # For a prefix of each count of pages, and each group: the first page that the next token can see.
+        firsts = [
+            np.maximum(counts * self._size - window + 1, 0) // self._size if window else 0 * counts
+            for window in windows
+        ]
+        missing = np.vstack([np.zeros(len(windows), int), np.cumsum(found == NO_PAGE, 0)])
+        usable = np.all([missing[:, group] == missing[first, group] for group, first in enumerate(firsts)], 0)
+        count = np.flatnonzero(usable)[-1]
+        for group, first in enumerate(firsts):
+            found[: first[count], group] = NO_PAGE
+        return found[:count]

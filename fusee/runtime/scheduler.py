@@ -1,0 +1,153 @@
+"""Decide what each step computes.
+
+A running request has a seat: one row in each array here, so that a step costs a few array operations, however
+many requests it has. There are no prefill and decode phases. A request has tokens that are computed and tokens
+that are not yet, and the oldest requests get the step's budget first.
+
+A step is scheduled before the tokens of the one before it are known. Until `record`, such a token stands in
+the array as -1 - seat, which the device resolves.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from fusee.runtime.page_tables import Capacity, PageTables
+from fusee.runtime.request import Request
+
+
+class Batch(NamedTuple):
+    """A step's requests, each with `counts` rows from position `starts`."""
+
+    seats: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    sampling: np.ndarray  # the indices of those that reach their last token, and so yield one
+    tickets: np.ndarray  # of those: which occupant of the seat the token is for
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, end_tokens: Collection[int], prefix_caching: bool) -> None:
+        self.capacity, self.pages = capacity, PageTables(capacity, prefix_caching)
+        self.waiting: deque[Request] = deque()
+        self.running: dict[int, Request] = {}  # by seat, oldest first
+        self._end_tokens = np.array([-1, *end_tokens], np.int32)  # -1 is a failed sample
+        seats = capacity.max_sequences
+        self._free_seats = list(reversed(range(seats)))
+        self.tokens = np.zeros((seats, capacity.max_model_len), np.int32)
+        self.known = np.zeros(seats, np.int32)  # tokens that the host has
+        self._length = np.zeros(seats, np.int32)  # with the one in flight
+        self._computed = np.zeros(seats, np.int32)  # or scheduled
+        self._limit = np.zeros(seats, np.int32)
+        self._tickets = np.zeros(seats, np.int64)
+        self.temperatures = np.zeros(seats, np.float32)
+        self.seeds = np.zeros(seats, np.uint64)
+        self.logprobs = np.zeros(seats, np.int32)  # -1 for none
+
+    def schedule(self) -> Batch | None:
+        seats, counts, preempted = self._continue_running()
+        if self.waiting and not preempted:
+            admitted = np.array(self._admit(self.capacity.max_tokens - int(counts.sum())), np.int32).reshape(-1, 2)
+            seats, counts = np.concatenate((seats, admitted[:, 0])), np.concatenate((counts, admitted[:, 1]))
+        if not len(seats):
+            return None
+        starts = self._computed[seats]
+        ends = self._computed[seats] = starts + counts
+        sampling = np.flatnonzero(ends == self._length[seats])
+        sampled = seats[sampling]
+        self.tokens[sampled, ends[sampling]] = -1 - sampled
+        self._length[sampled] += 1
+        return Batch(seats, starts, counts, sampling, self._tickets[sampled])
+
+    def current(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's samples whose requests have not since left their seats, and those seats."""
+        seats = batch.seats[batch.sampling]
+        samples = np.flatnonzero(self._tickets[seats] == batch.tickets)
+        return samples, seats[samples]
+
+    def record(self, batch: Batch, sampled: np.ndarray) -> list[Request]:
+        """Take in a step's tokens, and return the requests that they finish."""
+        samples, seats = self.current(batch)
+        tokens, positions = sampled[samples], self.known[seats]
+        self.tokens[seats, positions] = tokens
+        self.known[seats] = positions + 1
+        full, ended = positions + 1 == self._limit[seats], (tokens[:, None] == self._end_tokens).any(1)
+        finished = []
+        for index in np.flatnonzero(full | ended).tolist():
+            request = self.running[int(seats[index])]
+            if tokens[index] < 0:
+                self.known[seats[index]] -= 1
+                request.finish_reason = "error"
+            elif ended[index] and not request.ignore_eos:
+                request.finish_reason = "stop"
+            elif full[index]:
+                request.finish_reason = "length"
+            else:
+                continue
+            finished.append(self._unseat(int(seats[index])))
+        return finished
+
+    def abort(self, requests: Collection[Request]) -> None:
+        for request in requests:
+            request.finish_reason = request.finish_reason or "abort"
+            if request.seat is not None:
+                self._unseat(request.seat)
+        self.waiting = deque(request for request in self.waiting if request.finish_reason is None)
+
+    def _continue_running(self) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The seats that run and their counts of rows, and whether any request had to give up its pages."""
+        seats = np.fromiter(self.running, np.int32, len(self.running))
+        starts, lengths = self._computed[seats], self._length[seats]
+        wanted = np.where(lengths < self._limit[seats], lengths - starts, 0)
+        counts = np.minimum(wanted, self.capacity.max_tokens - (wanted.cumsum(dtype=np.int32) - wanted))
+        ends = starts + counts
+        self.pages.expire(seats, starts)
+        for index in np.flatnonzero(ends > self.pages.reach[seats]).tolist():
+            while index < len(self.running) and not self.pages.extend(int(seats[index]), int(ends[index])):
+                self.waiting.appendleft(self._unseat(next(reversed(self.running))))
+        chosen = np.flatnonzero(counts[: len(self.running)] > 0)
+        for index in chosen[counts[chosen] > 1].tolist():
+            self._publish(int(seats[index]), int(ends[index]))
+        return seats[chosen], counts[chosen], len(self.running) < len(seats)
+
+    def _admit(self, budget: int) -> list[tuple[int, int]]:
+        admitted = []
+        while self.waiting and self._free_seats and budget > 0:
+            request, seat = self.waiting[0], self._free_seats[-1]
+            cached = self.pages.admit(seat, request)
+            if cached is None:
+                break
+            count = min(len(request.tokens) - cached, budget)
+            if not self.pages.extend(seat, cached + count):  # in a window, cached pages do not lower the need
+                self.pages.release(seat)
+                break
+            self._seat(self.waiting.popleft(), self._free_seats.pop(), cached)
+            self._publish(seat, cached + count)
+            admitted.append((seat, count))
+            budget -= count
+        return admitted
+
+    def _seat(self, request: Request, seat: int, cached: int) -> None:
+        self.running[seat], request.seat = request, seat
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+        self.tokens[seat, : len(request.tokens)] = request.tokens
+        self.known[seat] = self._length[seat] = len(request.tokens)
+        self._computed[seat], self._limit[seat] = cached, request.limit
+        self.temperatures[seat], self.seeds[seat] = request.temperature, request.seed
+        self.logprobs[seat] = -1 if request.logprobs is None else request.logprobs
+
+    def _unseat(self, seat: int) -> Request:
+        """A token in flight is dropped. Its step may still write the freed pages, but before any later step does."""
+        self._publish(seat, int(self._computed[seat]))
+        self.pages.release(seat)
+        self._tickets[seat] += 1
+        self._free_seats.append(seat)
+        request = self.running.pop(seat)
+        request.tokens, request.seat = self.tokens[seat, : self.known[seat]].copy(), None
+        return request
+
+    def _publish(self, seat: int, computed: int) -> None:
+        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])])

@@ -1,0 +1,120 @@
+"""The arguments of vLLM that fusee does not implement: which it may ignore, and which it must refuse."""
+
+import logging
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from fusee.errors import FuseeError, RequestError, SettingsError
+
+logger = logging.getLogger(__name__)
+
+
+class Unimplemented(NamedTuple):
+    owner: str
+    error: type[FuseeError]
+    harmless: frozenset[str]  # no value of these changes a result
+    neutral: Mapping[str, tuple[Any, ...]]  # besides None, the values that ask for what fusee does anyway
+
+    def screen(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse by name whatever could change a result, and log one line for the harmless rest."""
+        refused = [name for name, value in arguments.items() if not self._allows(name, value)]
+        if refused:
+            listed = ", ".join(f"{name}={arguments[name]!r:.60}" for name in refused)
+            raise self.error(f"{self.owner} does not support {listed}.")
+        if ignored := sorted(self.harmless.intersection(arguments)):
+            logger.warning("Ignoring %s: no effect on results in fusee.", ", ".join(ignored))
+
+    def _allows(self, name: str, value: Any) -> bool:
+        return name in self.harmless or (name in self.neutral and (value is None or value in self.neutral[name]))
+
+
+ENGINE = Unimplemented(
+    "fusee",
+    SettingsError,
+    frozenset(
+        {
+            "async_scheduling",
+            "block_size",
+            "compilation_config",
+            "cudagraph_capture_sizes",
+            "disable_cascade_attn",
+            "disable_custom_all_reduce",
+            "disable_log_stats",
+            "distributed_executor_backend",
+            "enable_chunked_prefill",
+            "long_prefill_token_threshold",
+            "max_cudagraph_capture_size",
+            "max_num_partial_prefills",
+            "max_parallel_loading_workers",
+            "max_seq_len_to_capture",
+            "num_scheduler_steps",
+            "prefix_caching_hash_algo",
+            "swap_space",
+            "use_tqdm_on_load",
+        }
+    ),
+    MappingProxyType(
+        {
+            "cpu_offload_gb": (0,),
+            "data_parallel_size": (1,),
+            "enable_lora": (False,),
+            "hf_overrides": ({},),
+            "kv_cache_dtype": ("auto",),
+            "load_format": ("auto", "safetensors"),
+            "pipeline_parallel_size": (1,),
+            "quantization": (),
+            "runner": ("auto", "generate"),
+            "skip_tokenizer_init": (False,),
+            "speculative_config": (),
+            "task": ("auto", "generate"),
+            "tensor_parallel_size": (1,),
+            "tokenizer": (),
+            "tokenizer_mode": ("auto", "hf"),
+            "tokenizer_revision": (),
+        }
+    ),
+)
+
+SAMPLING = Unimplemented(
+    "SamplingParams",
+    RequestError,
+    frozenset(),
+    MappingProxyType(
+        {
+            "allowed_token_ids": (),
+            "bad_words": ([],),
+            "detokenize": (True,),
+            "frequency_penalty": (0,),
+            "include_stop_str_in_output": (False,),
+            "logit_bias": ({},),
+            "min_p": (0,),
+            "min_tokens": (0,),
+            "n": (1,),
+            "presence_penalty": (0,),
+            "prompt_logprobs": (),
+            "repetition_penalty": (1,),
+            "skip_special_tokens": (True,),
+            "spaces_between_special_tokens": (True,),
+            "stop": ([],),
+            "stop_token_ids": ([],),
+            "structured_outputs": (),
+            "top_k": (0, -1),
+            "top_p": (1,),
+        }
+    ),
+)
+
+CALL = Unimplemented(
+    "LLM",
+    RequestError,
+    frozenset({"priority"}),
+    MappingProxyType(
+        {
+            "chat_template_content_format": ("auto", "string"),
+            "lora_request": (),
+            "mm_processor_kwargs": ({},),
+            "tokenization_kwargs": ({},),
+        }
+    ),
+)
