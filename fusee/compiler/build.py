@@ -48,7 +48,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> Any:
     # Without a promise of alignment, Triton neither vectorises nor pipelines its loads.
     aligned = {path: [["tt.divisibility", 16]] for path in _pointer_paths(kernel.types, ())}
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
     return triton.compile(source, GPUTarget(target.backend, target.architecture, target.warp_size), options)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from fusee.kernels.attention_reference import attend_tiles
 from fusee.kernels.instructions import Bucket, Instruction, Launch, launch, power_of_two, scratch
 from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
-from fusee.kernels.ordering import arrival_counters, arrives_last, start_next_launch, wait_for_inputs
+from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES, TILE_COUNTS, TILE_ROWS, tile_bounds
 from fusee.kernels.values import TOKENS, Operand, Step, Value
 
@@ -35,6 +35,7 @@ class AttentionTile:
     warps: int
     stages: int
     shortest_split: int = 0  # decode: the fewest keys worth a program of their own
+    prefetch: int = 0  # decode: the keys to pull into L2 before the queries are ready
 
 
 class Attention(NamedTuple):
@@ -95,7 +96,7 @@ class Attention(NamedTuple):
         keys, stages = 64, 3
         while (2 * stages * keys + lanes) * head_bytes > 0.9 * bucket.target.shared_bytes and keys > 16:
             keys, stages = (keys, 2) if stages > 2 else (keys // 2, stages)
-        return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, 128 if decode else 0)
+        return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, 128, 128)
 
 
 @triton.jit
@@ -200,12 +201,24 @@ def decode_attention(
     begin = first_key(position, FORM, TILE.keys)
     stretch = tl.cdiv(tl.maximum(tl.cdiv(position + 1 - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
     splits, start = tl.cdiv(position + 1 - begin, stretch), begin + split * stretch
+    end, working = tl.minimum(start + stretch, position + 1), (index < count) & (split < splits)
+    if TILE.prefetch > 0:
+        if working:
+            PAGE: tl.constexpr = FORM.page
+            at = tl.minimum(start + tl.arange(0, TILE.prefetch), end - 1)
+            heads = storage + head_offset(
+                tl.load(table + at // PAGE.size * FORM.groups), key_head, at % PAGE.size, PAGE
+            )
+            SIZE: tl.constexpr = PAGE.head_size
+            for channel in tl.static_range(0, SIZE, 64):
+                prefetch(heads + channel, PDL)
+                prefetch(heads + channel + PAGE.heads * PAGE.size * PAGE.head_size, PDL)
     wait_for_inputs(PDL)
-    if (index < count) & (split < splits):
+    if working:
         lanes = tl.arange(0, TILE.lanes)
         cells, real = head_cells(row, key_head * SHARING + lanes, lanes < SHARING, FORM)
         queries, positions = tl.load(source + cells, real, 0.0), position + lanes * 0
-        state, end = empty_softmax(TILE.lanes, FORM.channels), tl.minimum(start + stretch, position + 1)
+        state = empty_softmax(TILE.lanes, FORM.channels)
         top, total, mixed = sweep(
             state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True
         )

@@ -126,7 +126,8 @@ def finish(tile, epilogue, fixed, matrices, rows, real, block, FORM: tl.constexp
     tl.store(epilogue[0] + rows.to(tl.int64) * FORM.width + columns, result, real & (columns < FORM.width))
     if FORM.caches:
         cached = (columns >= FORM.width) & (columns < FORM.columns)
-        store_in_cache(epilogue[2], slots, columns - FORM.width, result, cached, FORM.page)
+        PAGE: tl.constexpr = FORM.page
+        store_in_cache(epilogue[2], slots, columns - FORM.width, result, cached, PAGE)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from fusee.kernels.cpu_product import cpu_product
 from fusee.kernels.epilogue import Epilogue, fetch_and_finish, fetch_fixed, fetch_matrices, finish
 from fusee.kernels.instructions import Bucket, Instruction, Product, blocks, launch, scratch
 from fusee.kernels.linear_tiles import MatrixTile, VectorTile, choose_tile
-from fusee.kernels.ordering import arrival_counters, arrives_last, start_next_launch, wait_for_inputs
+from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.rowwise import Rowwise, read_row
 from fusee.kernels.values import Operand, Step, Value
 
@@ -95,14 +95,15 @@ def matrix_product(
     first = split * (STEPS * TILE.depth)
     depths = first + tl.arange(0, TILE.depth)[None, :]
     weight_rows = weight + columns.to(tl.int64) * DEPTH
-    if PDL and TILE.prefetch > 0:  # pull the first weights into L2, one 128-byte line an address
-        lines = weight_rows + tl.minimum(first + 64 * tl.arange(0, TILE.prefetch // 64), DEPTH - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+    if TILE.prefetch > 0:
+        last = tl.minimum(first + STEPS * TILE.depth, DEPTH) - 1
+        prefetch(weight_rows + tl.minimum(first + 64 * tl.arange(0, TILE.prefetch // 64), last)[None, :], PDL)
     input_rows = source + tl.minimum(rows, row_count - 1) * DEPTH
     wait_for_inputs(PDL)
 
     # The tensor cores' tall side is 64 long, so with few rows it is the weights that go there.
-    total = tl.zeros((TILE.columns, TILE.rows) if TILE.transposed else (TILE.rows, TILE.columns), tl.float32)
+    TALL: tl.constexpr = TILE.columns if TILE.transposed else TILE.rows
+    total = tl.full((TALL, TILE.rows * TILE.columns // TALL), 0.0, tl.float32)
     for step in range(STEPS):
         at = depths + step * TILE.depth
         if STEPS * TILE.depth * TILE.splits == DEPTH:
@@ -126,7 +127,8 @@ def matrix_product(
         tl.store(first_part + split * AREA, tile, real)
         if arrives_last(arrivals + index, TILE.splits):
             whole = tl.load(first_part, real, 0.0, cache_modifier=".cg")
-            for part in tl.static_range(1, TILE.splits):
+            SPLITS: tl.constexpr = TILE.splits
+            for part in tl.static_range(1, SPLITS):
                 whole += tl.load(first_part + part * AREA, real, 0.0, cache_modifier=".cg")
             fetch_and_finish(whole, epilogue, rows, real, block, FORM, EPILOGUE)
 

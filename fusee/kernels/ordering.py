@@ -27,6 +27,13 @@ def wait_for_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def prefetch(addresses, PDL: tl.constexpr):
+    """Pull each address's 128-byte line into L2. Safe before the wait for any memory, as L2 is never stale."""
+    if PDL:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def arrives_last(counter, expected):
     """True in the last of `expected` programs, which may then read what the others stored.
 

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before fusee is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Take the CPU path even where there is a GPU."""
+    monkeypatch.setattr("fusee.startup.find_target", lambda: None)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama")

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from fusee.kernels.cpu_product import cpu_product
+from fusee.kernels.epilogue import Epilogue
+from fusee.kernels.expression import SECOND_VALUE, VALUE, Expression, leaf
+from fusee.kernels.kv_cache import LayerCache, PageForm
+from fusee.kernels.linear import Linear
+from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.rotary import Angles
+from fusee.kernels.rowwise import Rowwise
+from fusee.kernels.step_inputs import POSITIONS
+from fusee.kernels.values import TOKENS, Value
+from tests.support.operations import DTYPES, TOLERANCES, Case, assert_close
+
+DEPTH = 200
+TILES = {
+    "vector": (3, VectorTile(columns=16, depth=256, warps=4)),
+    "matrix": (21, MatrixTile(16, 64, 64, splits=1, stages=2, warps=4, transposed=False, prefetch=0)),
+    "split": (19, MatrixTile(32, 64, 32, splits=4, stages=3, warps=4, transposed=True, prefetch=64)),
+    "blas": (7, None),
+}
+
+
+def residual(case, dtype):
+    shape = (1, TOKENS, 75)
+    added = Expression("add", (leaf("matrix", case.random("residual", shape, dtype)), VALUE))
+    return Rowwise(case.random("source", (1, TOKENS, DEPTH), dtype)), 75, Epilogue(None, added), 75
+
+
+def normalized(case, dtype):
+    gain = Expression("mul", (leaf("vector", case.random("gain", (DEPTH,), dtype)), VALUE))
+    return Rowwise(case.random("source", (1, TOKENS, DEPTH), dtype, scale=5), epsilon=1e-5, expression=gain)
+
+
+def gated(case, dtype):
+    product = Expression("mul", (Expression("silu", (VALUE,)), SECOND_VALUE))
+    return normalized(case, dtype), 90, Epilogue(case.random("bias", (90,), dtype), product, paired=True), 45
+
+
+def queries_keys_values(case, dtype):
+    rows, cache = case.bucket.sizes[TOKENS], LayerCache(0, 1, 2, None, PageForm(2, 8, 12), dtype)
+    case.given(cache.storage, torch.full((6, 2, 2, 8, 12), torch.nan))
+    case.given(cache.slots, torch.randperm(48)[:rows])
+    positions = case.given(POSITIONS, torch.randint(50, (1, rows)))
+    angles = Angles(case.random("table", (50, 12), torch.float32), positions)
+    return normalized(case, dtype), 120, Epilogue(case.random("bias", (120,), dtype), cache=cache, angles=angles), 72
+
+
+@pytest.mark.parametrize("form", [residual, gated, queries_keys_values])
+@pytest.mark.parametrize(
+    ("tile_name", "dtype"),
+    [(name, dtype) for name in TILES for dtype in DTYPES if dtype.itemsize == 2 or name in ("vector", "blas")],
+)
+def test_each_kernel_with_each_fusion(form, tile_name, dtype):
+    rows, tile = TILES[tile_name]
+    case = Case({TOKENS: rows})
+    prologue, columns, epilogue, width = form(case, dtype)
+    operation = Linear(prologue, case.random("weight", (columns, DEPTH), dtype, scale=0.1), epilogue)
+    output = Value("output", (1, TOKENS, width), dtype)
+    case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+
+
+def test_padding_rows_leave_the_cache_alone():
+    case = Case({TOKENS: 4})
+    prologue, columns, epilogue, width = queries_keys_values(case, torch.float16)
+    case.given(epilogue.cache.slots, [-1] * 4)
+    operation = Linear(prologue, case.random("weight", (columns, DEPTH), torch.float16), epilogue)
+    output = Value("output", (1, TOKENS, width), torch.float16)
+    assert case.by_kernels(operation.plan(output, case.bucket), output)["cache_0"].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+@pytest.mark.parametrize("rows", [1, 2, 5, 17, 300])
+def test_the_cpu_product_in_each_regime(dtype, rows):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(1, rows, 700).to(dtype), torch.randn(1601, 700).to(dtype)
+    assert_close(cpu_product(inputs, weight), inputs.double() @ weight.double().T, TOLERANCES[dtype])

@@ -1,0 +1,68 @@
+"""Run GPU plans on the CPU, in Triton's interpreter."""
+
+import dataclasses
+import pkgutil
+
+import torch
+from triton.runtime import interpreter
+
+from fusee.compiler.build import triton_constants
+from fusee.compiler.plan import plan_program
+from fusee.kernels.instructions import Target
+from fusee.kernels.step_inputs import SAMPLE_ROWS
+from fusee.kernels.values import Value
+from fusee.program.plan_executor import PlanExecutor
+from fusee.runtime.cpu_runner import CPU, CpuRunner
+
+H100 = Target("cuda", 90, 132, 232448, dependent_launch=True)
+SMALL_CARD = dataclasses.replace(H100, multiprocessors=4, dependent_launch=False)  # each program costs milliseconds
+
+
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 removed."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_tensor
+
+
+def interpret(launch, memory):
+    def bind(argument):
+        if isinstance(argument, Value):
+            return memory[argument.name].view(argument.dtype)
+        return tuple(map(bind, argument)) if isinstance(argument, tuple) else argument
+
+    function, constants = pkgutil.resolve_name(launch.kernel.function), triton_constants(launch.kernel)
+    return lambda: function[launch.grid](*bind(launch.arguments), **constants)
+
+
+class InterpretedPlan:
+    """Stands in for the reference executor."""
+
+    def __init__(self, program, tensors):
+        self.executor = PlanExecutor(program, plan_program(program, SMALL_CARD), interpret, CPU)
+        self.executor.attach(tensors)
+
+    def run(self, inputs):
+        buckets, _ = self.executor.pack(inputs, self.executor.inputs.numpy())
+        for bucket in buckets:
+            for piece in self.executor.pieces(bucket):
+                for action in piece.actions:
+                    action()
+        samples = inputs[SAMPLE_ROWS.name].size
+        return self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone()
+
+
+def interpreted_runner(program, checkpoint, settings):
+    runner = CpuRunner(program, checkpoint, settings)
+    runner._executor = InterpretedPlan(program, runner.tensors)
+    poison_cache(runner)
+    return runner
+
+
+def poison_cache(runner):
+    for name, tensor in runner.tensors.items():
+        if name.startswith("cache_"):
+            tensor.fill_(torch.nan)
+    runner.drain()
