@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from fusee.kernels.attention_reference import attend_tiles
-from fusee.kernels.instructions import Bucket, Instruction, Launch, launch, power_of_two, scratch
+from fusee.kernels.instructions import Bucket, Instruction, Launch, Target, launch, power_of_two, scratch
 from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES, TILE_COUNTS, TILE_ROWS, tile_bounds
@@ -58,8 +58,8 @@ class Attention(NamedTuple):
         if self.keys is not None and self.values is not None:
             instructions.append(self.cache.plan_write(self.keys, self.values, bucket))
         if prefills:
-            instructions.append(self.plan_prefill(self._tile(bucket, False), prefills, output, bucket))
-        return [*instructions, self.plan_decode(self._tile(bucket, True), decodes, output, bucket)]
+            instructions.append(self.plan_prefill(self._tile(bucket.target, 0), prefills, output, bucket))
+        return [*instructions, self.plan_decode(self._tile(bucket.target, decodes), decodes, output, bucket)]
 
     def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
         form = self._form()
@@ -89,14 +89,18 @@ class Attention(NamedTuple):
         channels, scale = max(16, power_of_two(size)), self.scale * math.log2(math.e)
         return AttentionForm(self.queries.width // size, cache.page, channels, scale, cache.window or 0, cache.groups)
 
-    def _tile(self, bucket: Bucket, decode: bool) -> AttentionTile:
+    def _tile(self, target: Target, decodes: int) -> AttentionTile:
+        """For that many decode tiles, or with none, for prefill."""
         form = self._form()
         head_bytes = form.channels * self.cache.dtype.itemsize
-        lanes = max(16, power_of_two(form.heads // form.page.heads)) if decode else 128 if head_bytes <= 256 else 32
+        lanes = max(16, power_of_two(form.heads // form.page.heads)) if decodes else 128 if head_bytes <= 256 else 32
+        if 0 < decodes * form.page.heads <= target.multiprocessors // 8 and head_bytes <= 256:
+            return AttentionTile(lanes, 32, 2, 2, shortest_split=64, prefetch=64)  # bound by latency: spread thin
         keys, stages = 64, 3
-        while (2 * stages * keys + lanes) * head_bytes > 0.9 * bucket.target.shared_bytes and keys > 16:
+        while (2 * stages * keys + lanes) * head_bytes > 0.9 * target.shared_bytes and keys > 16:
             keys, stages = (keys, 2) if stages > 2 else (keys // 2, stages)
-        return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, 128, 128)
+        crowded = 2 * decodes * form.page.heads > target.multiprocessors
+        return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, shortest_split=512 if crowded else 128)
 
 
 @triton.jit
