@@ -96,6 +96,8 @@ class Attention(NamedTuple):
         lanes = max(16, power_of_two(form.heads // form.page.heads)) if decodes else 128 if head_bytes <= 256 else 32
         if 0 < decodes * form.page.heads <= target.multiprocessors // 8 and head_bytes <= 256:
             return AttentionTile(lanes, 32, 2, 2, shortest_split=64, prefetch=64)  # bound by latency: spread thin
+        if decodes * form.page.heads >= 3 * target.multiprocessors and head_bytes <= 256:
+            return AttentionTile(lanes, 64, 2, 2, shortest_split=512)  # bound by bandwidth: many programs at once
         keys, stages = 64, 3
         while (2 * stages * keys + lanes) * head_bytes > 0.9 * target.shared_bytes and keys > 16:
             keys, stages = (keys, 2) if stages > 2 else (keys // 2, stages)

@@ -30,11 +30,13 @@ def choose_tile(
     rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target
 ) -> VectorTile | MatrixTile | None:
     """None where the vendor's BLAS is faster, and for fp32, which tensor cores would round."""
-    if rows == 1 and depth <= 32768:
+    if depth <= 32768 and (rows == 1 or (rows == 2 and columns * depth <= 2**25)):
         return _vector_tile(columns, depth)
-    if rows > 128 or dtype.itemsize > 2:
+    if rows > (256 if depth <= 2048 else 128) or dtype.itemsize > 2:
         return None
-    return _matrix_tile(rows, columns, depth, target)
+    if rows > 64 and blocks(rows, 64) * blocks(columns, 64) > target.multiprocessors:
+        return _wide_tile(rows, target) if columns >= 8192 else None
+    return _narrow_tile(rows, columns, depth, target)
 
 
 def _vector_tile(columns: int, depth: int) -> VectorTile:
@@ -43,14 +45,27 @@ def _vector_tile(columns: int, depth: int) -> VectorTile:
     return VectorTile(4 if padded < columns and padded <= 4096 else 2, padded, min(max(padded // 1024, 1), 16))
 
 
-def _matrix_tile(rows: int, columns: int, depth: int, target: Target) -> MatrixTile:
-    """The narrowest tile that gives at most one program a multiprocessor. Deep products split to use the rest."""
-    height, step, places = min(max(16, power_of_two(rows)), 64), 128, target.multiprocessors
-    width = 16 if depth <= 1024 else 32 if depth <= 8192 else 64  # a narrow tile reads the inputs more often
+def _narrow_tile(rows: int, columns: int, depth: int, target: Target) -> MatrixTile:
+    """The narrowest tile that gives at most one program a multiprocessor. Deep products split to use the rest.
+
+    One side is always 64, which Hopper's fast product needs: the weights' if there are few rows and enough columns.
+    """
+    places = target.multiprocessors
+    transposed = rows <= 32 and 5 * blocks(columns, 64) >= places
+    height = max(16, power_of_two(rows)) if transposed else 64
+    width = 64 if transposed or depth > 8192 else 32 if depth > 1024 else 16  # narrow tiles read the inputs more often
     while width < 64 and blocks(rows, height) * blocks(columns, width) > places:
         width *= 2
     tiles = blocks(rows, height) * blocks(columns, width)
-    splits = max(1, min(places // tiles, depth // 1024, 4))
-    stages = min(5 if tiles <= places else 3, target.shared_bytes // ((height + width) * step * 2))
-    transposed = height < 64 and width == 64
-    return MatrixTile(height, width, step, splits, stages, 4, transposed, 512 if tiles <= 2 * places else 256)
+    splits = max(1, min(places // tiles, depth // (512 if transposed else 1024), 4))
+    stages = min(5 if tiles <= places else 3, _stages_that_fit(height, width, 128, target))
+    return MatrixTile(height, width, 128, splits, stages, 4, transposed, 512 if tiles <= 2 * places else 256)
+
+
+def _wide_tile(rows: int, target: Target) -> MatrixTile:
+    width = power_of_two(rows)
+    return MatrixTile(128, width, 64, 1, min(4, _stages_that_fit(128, width, 64, target)), 8, False, 256)
+
+
+def _stages_that_fit(height: int, width: int, depth: int, target: Target) -> int:
+    return target.shared_bytes // ((height + width) * depth * 2)
