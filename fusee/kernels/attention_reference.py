@@ -27,14 +27,15 @@ def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: fl
     for rows, cache_rows, mask in step.once(("gathers", cache.group), lambda: _gathers(step, cache)):
         tiles, _, count, length = mask.shape
         context = storage.index_select(0, cache_rows.view(-1)).float().view(tiles, 2, page.heads, length, -1)
+        keys, values = context.unbind(1)
         chosen = queries.index_select(0, rows)
         if count == 1:  # heads that share keys become the rows of one product
             heads = chosen.view(tiles, page.heads, -1, page.head_size)
-            mixed = functional.scaled_dot_product_attention(heads, *context.unbind(1), mask, scale=scale)
+            mixed = functional.scaled_dot_product_attention(heads, keys, values, mask, scale=scale)
         else:
             heads = chosen.view(tiles, count, -1, page.head_size).transpose(1, 2)
             mixed = functional.scaled_dot_product_attention(
-                heads, context[:, 0], context[:, 1], mask, scale=scale, enable_gqa=True
+                heads, keys, values, mask, scale=scale, enable_gqa=True
             ).transpose(1, 2)
         output.index_copy_(0, rows, mixed.reshape(len(rows), -1))
     return output[None]

@@ -43,7 +43,7 @@ class Epilogue(NamedTuple):
         if self.bias is not None:
             product += step[self.bias]
         if self.cache is None:
-            values = (product[..., 0::2], product[..., 1::2]) if self.paired else (product,)
+            values = (product[..., 0::2].contiguous(), product[..., 1::2]) if self.paired else (product,)
             result: torch.Tensor = self.expression.evaluate(step, values)
             return result
         page = self.cache.page

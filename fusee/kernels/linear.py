@@ -26,7 +26,8 @@ class Linear(NamedTuple):
         return self.epilogue.reference(step, cpu_product(self.prologue.reference(step), step[self.weight]))
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
-        tile = choose_tile(output.rows(bucket.sizes), *self.weight.shape, self.weight.dtype, bucket.target)
+        columns, depth = self.weight.shape
+        tile = choose_tile(output.rows(bucket.sizes), columns, depth, self.weight.dtype, bucket.target)
         return self.plan_with(tile, output, bucket)
 
     def plan_with(self, tile: VectorTile | MatrixTile | None, output: Value, bucket: Bucket) -> list[Instruction]:

@@ -40,6 +40,6 @@ def _table(rotary: Any, length: int) -> torch.Tensor:
         halves = [each.view(length, 2, -1).unbind(1) for each in (cosines, sines)]
     except Exception as error:
         raise UnsupportedModelError(f"Cannot tabulate {type(rotary).__name__}: {summary(error)}") from error
-    if cosines.shape[:-1] != (1, length) or not all(torch.allclose(*pair, atol=1e-6) for pair in halves):
+    if cosines.shape[:-1] != (1, length) or any((first - second).abs().max() > 1e-6 for first, second in halves):
         raise UnsupportedModelError(f"{type(rotary).__name__} lays out its angles in a way that fusee does not know.")
     return torch.cat([first for first, _ in halves], -1).float()

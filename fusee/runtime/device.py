@@ -1,6 +1,7 @@
 """Find the device to run on."""
 
 import logging
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ def find_target() -> Target | None:
     if torch.version.hip:
         logger.warning("fusee cannot launch kernels on an AMD GPU, and runs on the CPU.")
         return None
-    card = torch.cuda.get_device_properties()
+    card: Any = torch.cuda.get_device_properties()
     architecture = 10 * card.major + card.minor
     if architecture < 80:
         raise EngineError(

@@ -74,7 +74,7 @@ class PageTables:
             for index in range(self._published[seat], len(keys)):
                 for group, page in enumerate(self.tables[seat, index].tolist()):
                     self.pool.publish((keys[index], group), page)
-            self._published[seat] = max(self._published[seat], len(keys))
+            self._published[seat] = max(int(self._published[seat]), len(keys))
 
     def release(self, seat: int) -> None:
         held = self.tables[seat, : self.reach[seat] // self._size]
@@ -93,8 +93,8 @@ class PageTables:
         """[pages, groups]. The last token is always left to compute, since its logits are needed."""
         windows = self._capacity.windows
         keys = self._keys(request, request.tokens[:-1]) if self._caching else []
-        found = np.array([self.pool.find((key, group)) for key in keys for group in range(len(windows))], np.int32)
-        found = found.reshape(len(keys), len(windows))
+        pages = [self.pool.find((key, group)) for key in keys for group in range(len(windows))]
+        found = np.array(pages, np.int32).reshape(len(keys), len(windows))
         if not found.any():
             return found[:0]
         counts = np.arange(len(keys) + 1)

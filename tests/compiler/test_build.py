@@ -1,0 +1,56 @@
+"""Every kernel builds for each target. That runs in a new process, since here Triton may be interpreting."""
+
+import importlib
+import itertools
+import os
+import pkgutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+import fusee.kernels
+from fusee.compiler.build import build_kernels
+from fusee.compiler.plan import plan_program
+from fusee.kernels.instructions import Target
+from tests.support.interpreter import H100
+from tests.support.programs import optimized
+
+TARGETS = {
+    "sm_80": Target("cuda", 80, 108, 166912, dependent_launch=False),
+    "sm_90": H100,
+    "gfx942": Target("hip", "gfx942", 304, 65536, dependent_launch=False),
+}
+SHAPES = dict(num_hidden_layers=1, hidden_size=1024, intermediate_size=4352, num_attention_heads=8, head_dim=128)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_builds_within_the_shared_memory(target, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-m", __name__, target], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == launched_functions()
+
+
+def launched_functions():
+    """A kernel, unlike a helper, is a Triton function that lets the next launch start."""
+    modules = [
+        importlib.import_module(f"fusee.kernels.{name}") for _, name, _ in pkgutil.iter_modules(fusee.kernels.__path__)
+    ]
+    functions = [each.fn for module in modules for each in vars(module).values() if hasattr(each, "fn")]
+    return {function.__name__ for function in functions if "start_next_launch" in function.__code__.co_names}
+
+
+def build_all(target):
+    for family in ("qwen2", "qwen3"):  # the second has no fused cache write
+        with tempfile.TemporaryDirectory() as folder:
+            plan = plan_program(optimized(folder, family, **SHAPES), target)
+        bodies = list(plan.bodies.values())[: None if family == "qwen2" else 1]
+        for binary in build_kernels(itertools.chain(*bodies, plan.tails[1]), target).values():
+            assert binary.image.startswith(b"\x7fELF")
+            print(binary.name)
+
+
+if __name__ == "__main__":
+    build_all(TARGETS[sys.argv[1]])

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch.nn import functional
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from fusee.errors import UnsupportedModelError
+from tests.support.accuracy import Reference, greedy_run, open_for_logits, random_prompts
+from tests.support.checkpoints import write_checkpoint
+from tests.support.programs import optimized
+
+MIXING = {
+    "running sum": lambda x: x.cumsum(1),
+    "mean over tokens": lambda x: x - x.mean(1, keepdim=True),
+    "mean over everything": lambda x: x - x.mean(),
+    "softmax over tokens, transposed": lambda x: x.transpose(1, 2).softmax(-1).transpose(1, 2),
+    "shift": lambda x: x.roll(1, 1),
+    "reversal": lambda x: x.flip(1),
+    "first token": lambda x: x + x[:, 0][:, None],
+    "convolution": lambda x: functional.conv1d(x.transpose(1, 2), x.new_ones(96, 96, 3), padding=1).transpose(1, 2),
+    "token by token product": lambda x: (x @ x.transpose(1, 2)) @ x,
+    "reshape across tokens": lambda x: x.view(96, -1).softmax(0).view(x.shape),
+    "row number": lambda x: x * torch.arange(x.shape[1], device=x.device, dtype=x.dtype)[:, None],
+    "row count": lambda x: x / x.shape[1],
+}
+
+
+def add_to_each_mlp(monkeypatch, change):
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: change(forward(self, x)))
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_mixing_tokens_outside_attention_is_refused(name, tmp_path, monkeypatch):
+    add_to_each_mlp(monkeypatch, MIXING[name])
+    with pytest.raises(UnsupportedModelError, match="mix tokens outside attention"):
+        optimized(tmp_path, "llama", num_hidden_layers=1)
+
+
+def test_a_change_through_a_view_is_refused(tmp_path, monkeypatch):
+    add_to_each_mlp(monkeypatch, lambda x: (x[..., :4].mul_(2), x)[1])
+    with pytest.raises(UnsupportedModelError, match="in place"):
+        optimized(tmp_path, "llama", num_hidden_layers=1)
+
+
+def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch):
+    def along_channels(x):
+        return x.transpose(1, 2).softmax(1).transpose(1, 2) + x.unflatten(2, (8, 12)).cumsum(-1).flatten(2)
+
+    add_to_each_mlp(monkeypatch, along_channels)
+    with open_for_logits(write_checkpoint(tmp_path, "llama"), dtype="float32", max_num_batched_tokens=16) as llm:
+        Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([30, 5]), 3))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("gemma2", dict(head_dim=16), "softcap"),
+        ("llama", dict(is_causal=False), "neither causal nor a sliding window"),
+        ("llama", dict(head_dim=512), "head size is 512"),
+    ],
+)
+def test_attention_that_is_not_understood_is_refused(tmp_path, family, changes, reason):
+    with pytest.raises(UnsupportedModelError, match=reason):
+        optimized(tmp_path, family, num_hidden_layers=1, **changes)

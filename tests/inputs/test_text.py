@@ -1,0 +1,47 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as some
+from tokenizers import decoders, models
+
+from fusee.inputs.detokenizer import Detokenizer
+from fusee.inputs.tokenizer import Tokenizer, load_tokenizer
+from tests.support.checkpoints import BEGIN, byte_tokenizer
+
+BYTES = Tokenizer(byte_tokenizer().backend_tokenizer, {}, {"bos_token": "<s>"})
+
+
+def sentencepiece_like():
+    """It strips a leading space, and spells unknown characters as bytes, as Llama 2's does."""
+    pieces = ["▁", "▁a", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = models.BPE({piece: index for index, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    return Tokenizer(backend, {}, {})
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece_like()], ids=["byte level", "byte fallback"])
+@given(prompt=some.text("a é漢🦩", min_size=1), answer=some.text("a é漢字🦩"))
+def test_streamed_text_is_the_whole_text_with_no_broken_character(tokenizer, prompt, answer):
+    prompt_tokens, tokens = tokenizer.encode([prompt, answer], add_special_tokens=False)
+    stream = Detokenizer(tokenizer, prompt_tokens)
+    pieces = [stream.push([token]) for token in tokens]
+    assert "".join(pieces) == answer == Detokenizer(tokenizer, prompt_tokens).push(tokens, last=True)
+
+
+def test_half_a_character_is_flushed_at_the_end():
+    stream, (tokens,) = Detokenizer(BYTES, [BEGIN]), BYTES.encode(["a漢"], add_special_tokens=False)
+    assert [stream.push(tokens[:1]), stream.push(tokens[1:3]), stream.push([], last=True)] == ["a", "", "\ufffd"]
+
+
+def test_a_text_gets_one_begin_token():
+    assert [tokens.count(BEGIN) for tokens in BYTES.encode(["a", "<s>a"], add_special_tokens=True)] == [1, 1]
+
+
+def test_truncation_saved_in_a_tokenizer_is_not_applied(tmp_path):
+    saved = byte_tokenizer()
+    saved.backend_tokenizer.enable_truncation(4)
+    saved.save_pretrained(tmp_path)
+    assert len(load_tokenizer(tmp_path, False).encode(["x" * 50], add_special_tokens=False)[0]) == 50
