@@ -93,7 +93,7 @@ def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
         names += [each.removeprefix(f"{module.base_model_prefix}.") for each in names]  # saved without the head
         stored = next((each for each in names if each in job.tensors), None)
         if stored is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}, or names it in a way fusee does not know.")
         header = job.tensors[stored]
         if header.shape != tuple(tensor.shape):
             raise CheckpointError(f"{stored} has the shape {header.shape}; config.json implies {tuple(tensor.shape)}.")

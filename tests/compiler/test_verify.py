@@ -18,7 +18,7 @@ MIXING = {
     "first token": lambda x: x + x[:, 0][:, None],
     "convolution": lambda x: functional.conv1d(x.transpose(1, 2), x.new_ones(96, 96, 3), padding=1).transpose(1, 2),
     "token by token product": lambda x: (x @ x.transpose(1, 2)) @ x,
-    "reshape across tokens": lambda x: x.view(96, -1).softmax(0).view(x.shape),
+    "reshape across tokens": lambda x: x.flatten().softmax(0).view(x.shape),
     "row number": lambda x: x * torch.arange(x.shape[1], device=x.device, dtype=x.dtype)[:, None],
     "row count": lambda x: x / x.shape[1],
 }
