@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fusee import log
 from fusee.errors import FuseeError
 from fusee.outputs import CompletionOutput, Logprob, RequestOutput
 from fusee.sampling_params import SamplingParams
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 __all__ = ["LLM", "CompletionOutput", "FuseeError", "Logprob", "RequestOutput", "SamplingParams", "TokensPrompt"]
 
 TokensPrompt = dict  # vLLM's spelling of {"prompt_token_ids": [...]}
+
+log.set_up()
 
 
 def __getattr__(name: str) -> Any:

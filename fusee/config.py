@@ -1,5 +1,7 @@
-"""The engine's settings, under vLLM's names."""
+"""The engine's settings, under vLLM's names where it has them."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import MappingProxyType
@@ -38,6 +40,8 @@ class Settings:
     trust_remote_code: bool = False
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
+    artifact: str | os.PathLike[str] | None = None
+    disable_pass: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         dtype = DTYPES.get(str(self.dtype).removeprefix("torch."))
@@ -54,6 +58,8 @@ class Settings:
             if getattr(self, name) is not None:
                 check_integer(SettingsError, name, getattr(self, name), least, most)
                 object.__setattr__(self, name, int(getattr(self, name)))
+        if isinstance(self.disable_pass, str):
+            object.__setattr__(self, "disable_pass", (self.disable_pass,))
         check_integer(SettingsError, "max_logprobs", self.max_logprobs, -1)
         for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code"):
             if getattr(self, name) not in (True, False, None):  # the string "false" would count as true

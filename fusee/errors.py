@@ -20,6 +20,10 @@ class CheckpointError(FuseeError, OSError):
     """A model's files are missing, damaged or in a format that fusee does not read."""
 
 
+class ArtifactError(FuseeError, OSError):
+    """A compiled artifact is damaged, cannot be written, or does not fit the model, the settings or the GPU."""
+
+
 class UnsupportedModelError(FuseeError, ValueError):
     """The model does something that fusee cannot compile correctly."""
 

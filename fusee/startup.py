@@ -1,20 +1,27 @@
-"""From settings to a running engine. This is the one place where the compiler and the runtime meet."""
+"""From settings to a running engine. This is where the cache, the compiler and the runtime meet."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from fusee.cache.artifact import REPORT, open_artifact
+from fusee.cache.codec import decode, encode
+from fusee.cache.entry import Entry
+from fusee.cache.keys import differences, program_key, tokenizer_key
+from fusee.cache.store import PROGRAM, TOKENIZER, Store
 from fusee.config import Settings
+from fusee.inputs import tokenizer as tokenizing
 from fusee.inputs.prompts import PromptReader
-from fusee.inputs.tokenizer import load_tokenizer
-from fusee.kernels.instructions import Target
 from fusee.models.checkpoint import Checkpoint, open_checkpoint
+from fusee.models.jobs import make_job
 from fusee.program.job import Job
 from fusee.program.program import Program
+from fusee.program.targets import find_target
 from fusee.runtime.cpu_runner import CpuRunner
-from fusee.runtime.device import find_target
 from fusee.runtime.engine import Engine
 from fusee.runtime.runner import Runner
-
-MOST_STEP_TOKENS = 65536  # keeps grids and 32-bit offsets in range; a longer prompt just takes more steps
 
 
 class Started(NamedTuple):
@@ -23,30 +30,43 @@ class Started(NamedTuple):
 
 
 def start(settings: Settings) -> Started:
-    checkpoint = open_checkpoint(settings)
-    tokenizer = load_tokenizer(checkpoint.folder, settings.trust_remote_code)
-    from fusee.compiler.pipeline import compile_program
-
-    program = compile_program(make_job(checkpoint, settings, find_target()))
-    runner = make_runner(program, checkpoint, settings)
+    with collector_paused():
+        checkpoint, store = open_checkpoint(settings), Store()
+        job = make_job(checkpoint, settings, find_target())
+        if settings.artifact is None:
+            tokenizer_entry = fetch_tokenizer(store, checkpoint, settings)
+            program = decode(fetch_program(store, job, settings).files)
+        else:
+            program, packed = open_artifact(Path(settings.artifact).expanduser(), program_key(job), settings)
+            tokenizer_entry = fetch_tokenizer(store, checkpoint, settings, packed)
+        tokenizer = tokenizing.from_files(tokenizer_entry.files)
+        runner = make_runner(program, checkpoint, settings)
     own_end = tokenizer.special_token_id("eos_token")
     engine = Engine(runner, settings, checkpoint.end_tokens | (set() if own_end is None else {own_end}))
     return Started(engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len))
 
 
-def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None) -> Job:
-    sequences = settings.max_num_seqs or (256 if target else 64)
-    tokens = min(settings.max_num_batched_tokens or max(sequences, 8192 if target else 2048), MOST_STEP_TOKENS)
-    return Job(
-        config=checkpoint.config,
-        tensors=checkpoint.headers,
-        dtype=settings.dtype,
-        max_model_len=settings.max_model_len,
-        max_sequences=min(sequences, tokens),
-        max_tokens=tokens,
-        target=target,
-        remote_code=str(checkpoint.folder) if settings.trust_remote_code else None,
-    )
+def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False, progress: bool = False) -> Entry:
+    def make() -> dict[str, bytes]:
+        from fusee.compiler.pipeline import compile_program
+        from fusee.compiler.report import report
+
+        compilation = compile_program(job, tune=tune, progress=progress)
+        return encode(compilation.program) | {REPORT: report(compilation).encode()}
+
+    return store.fetch(PROGRAM, program_key(job), settings.model, make, afresh=tune)
+
+
+def fetch_tokenizer(store: Store, checkpoint: Checkpoint, settings: Settings, packed: Entry | None = None) -> Entry:
+    """`packed` is an artifact's tokenizer. It serves unless this checkpoint's tokenizer files are other ones."""
+    key = tokenizer_key(checkpoint.folder, settings.trust_remote_code)
+    if packed and not any(name.startswith("file ") for name in differences(packed.key, key)):
+        return packed
+
+    def make() -> dict[str, bytes]:
+        return tokenizing.to_files(tokenizing.load_tokenizer(checkpoint.folder, bool(settings.trust_remote_code)))
+
+    return store.fetch(TOKENIZER, key, settings.model, make)
 
 
 def make_runner(program: Program, checkpoint: Checkpoint, settings: Settings) -> Runner:
@@ -55,3 +75,15 @@ def make_runner(program: Program, checkpoint: Checkpoint, settings: Settings) ->
     from fusee.runtime.gpu_runner import GpuRunner
 
     return GpuRunner(program, program.plan, checkpoint, settings)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A start makes many objects and little garbage, so collecting meanwhile only costs time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

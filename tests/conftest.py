@@ -18,6 +18,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """Never the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache") / "fusee"
+    monkeypatch.setenv("FUSEE_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def on_cpu(monkeypatch):
     """Take the CPU path even where there is a GPU."""

@@ -21,8 +21,9 @@ def command(*arguments, **variables):
 
 def refusal(*arguments):
     output, error = (process := command("generate", *arguments)).communicate()
-    assert (process.returncode, output, error.count(b"\n")) == (1, b"", 1), error
-    return error.decode()
+    lines = [line for line in error.decode().splitlines() if not line.startswith("fusee: Compiling.")]
+    assert (process.returncode, output, len(lines)) == (1, b"", 1), error
+    return lines[0]
 
 
 def test_a_built_wheel_streams_the_answer_from_outside_the_checkout(tiny_llama, tmp_path, monkeypatch):
@@ -39,7 +40,9 @@ def test_a_built_wheel_streams_the_answer_from_outside_the_checkout(tiny_llama, 
     result = subprocess.run(line, env=os.environ | variables, capture_output=True)
     with LLM(tiny_llama, max_num_seqs=1, max_num_batched_tokens=16) as llm:
         (expected,) = llm.chat([{"role": "user", "content": "hi"}], SamplingParams(temperature=0, max_tokens=20), False)
-    assert (result.returncode, result.stdout.decode(), result.stderr) == (0, expected.outputs[0].text + "\n", b"")
+    assert (result.returncode, result.stdout.decode()) == (0, expected.outputs[0].text + "\n"), result.stderr
+    assert (tmp_path / "site/fusee/compiler/dump/page.html").exists()
+    assert "fusee.compiler.backend:backend" in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
 
 
 def test_a_wrong_name():
@@ -55,7 +58,7 @@ def test_truncated_and_pickled_weights(tiny_llama, tmp_path):
 
 
 def test_empty_and_overlong_prompts(tiny_llama):
-    assert refusal(tiny_llama, "") == "fusee: The prompt is empty.\n"
+    assert refusal(tiny_llama, "") == "fusee: The prompt is empty."
     assert "65 tokens, and max_model_len is 64" in refusal(tiny_llama, "x" * 64, "--raw", "--max-model-len", 64, *SMALL)
 
 
@@ -65,4 +68,5 @@ def test_ctrl_c_stops_cleanly(tiny_llama, tmp_path):
     process = command("generate", tmp_path, "hi", "--max-tokens", 99000, "--ignore-eos", "--temperature", 9, *SMALL)
     process.stdout.read(1)
     process.send_signal(signal.SIGINT)
-    assert (process.communicate()[1], process.returncode) == (b"\nfusee: interrupted\n", 130)
+    error = process.communicate()[1]
+    assert process.returncode == 130 and error.endswith(b"\nfusee: interrupted\n") and b"Traceback" not in error

@@ -10,7 +10,7 @@ import torch
 
 from fusee import LLM, SamplingParams
 from fusee.errors import CapacityError
-from fusee.runtime.device import find_target
+from fusee.program.targets import find_target
 from tests.support.accuracy import Reference, greedy_run, open_for_logits, random_prompts
 from tests.support.checkpoints import LLAMA_1B, QWEN_HALF_B, write_checkpoint
 from tests.support.faults import FAULTS, planted

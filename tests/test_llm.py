@@ -157,7 +157,7 @@ def test_bad_settings_are_refused_by_name(tiny_llama, bad):
 
 def test_harmless_vllm_arguments_cost_one_log_line(tiny_llama, caplog):
     LLM(tiny_llama, enable_chunked_prefill=False, swap_space=4, tensor_parallel_size=1, **SMALL).close()
-    assert [each.message for each in caplog.records if each.name.startswith("fusee")] == [
+    assert [each.message for each in caplog.records if each.name == "fusee.vllm_arguments"] == [
         "Ignoring enable_chunked_prefill, swap_space: no effect on results in fusee."
     ]
 

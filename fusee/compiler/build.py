@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
@@ -30,19 +31,39 @@ TYPES = MappingProxyType(
 
 
 def build_kernels(instructions: Iterable[Instruction], target: Target) -> dict[Kernel, Binary]:
+    built = compile_kernels(instructions, target)
+    for each in built.values():
+        if not fits(each, target):
+            raise UnsupportedModelError(f"For this model, {each.name} needs more shared memory than the GPU has.")
+    return {kernel: binary_of(each, target) for kernel, each in built.items()}
+
+
+def compile_kernels(instructions: Iterable[Instruction], target: Target) -> dict[Kernel, Any]:
+    """Triton's compiled kernels, each built once."""
     kernels = list(dict.fromkeys(each.kernel for each in instructions if isinstance(each, Launch)))
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # most of a build is outside Python's lock
-    try:
-        return dict(zip(kernels, pool.map(lambda kernel: _binary(kernel, target), kernels), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Triton's own cache has no checksums and may be unwritable, so it gets a folder that lasts for this build.
+    with tempfile.TemporaryDirectory(prefix="fusee-") as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        try:
+            return dict(zip(kernels, pool.map(lambda kernel: _compile(kernel, target), kernels), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def fits(built: Any, target: Target) -> bool:
+    return bool(built.metadata.shared <= target.shared_bytes)
+
+
+def binary_of(built: Any, target: Target) -> Binary:
+    return Binary(built.name, built.kernel, built.metadata.num_warps * target.warp_size, built.metadata.shared)
 
 
 def triton_constants(kernel: Kernel) -> dict[str, Any]:
     return {name: to_triton(each) if isinstance(each, Expression) else each for name, each in kernel.constants}
 
 
-def compile_kernel(kernel: Kernel, target: Target) -> Any:
+def _compile(kernel: Kernel, target: Target) -> Any:
     function, constants = pkgutil.resolve_name(kernel.function), triton_constants(kernel)
     signature = dict(zip(function.arg_names, _signature(kernel.types), strict=False))
     # Without a promise of alignment, Triton neither vectorises nor pipelines its loads.
@@ -50,14 +71,6 @@ def compile_kernel(kernel: Kernel, target: Target) -> Any:
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
     return triton.compile(source, GPUTarget(target.backend, target.architecture, target.warp_size), options)
-
-
-def _binary(kernel: Kernel, target: Target) -> Binary:
-    built = compile_kernel(kernel, target)
-    facts = built.metadata
-    if facts.shared > target.shared_bytes:
-        raise UnsupportedModelError(f"For this model, {facts.name} needs more shared memory than the GPU has.")
-    return Binary(facts.name, built.kernel, facts.num_warps * target.warp_size, facts.shared)
 
 
 def _signature(types: Any) -> Any:

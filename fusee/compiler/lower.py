@@ -23,7 +23,7 @@ def lower(trace: Trace, job: Job) -> Program:
     in_tail = {SAMPLE_ROWS}
     for node in trace.graph.nodes:
         if node.op == "call_function" and "value" in node.meta:
-            statement = Statement(value_of(node), _operation(node, device))
+            statement = Statement(value_of(node), lower_operation(node, device))
             if SAMPLES in statement.output.shape or in_tail.intersection(values_in(statement.operation)):
                 in_tail.add(statement.output)
             (tail if statement.output in in_tail else body).append(statement)
@@ -43,7 +43,7 @@ def lower(trace: Trace, job: Job) -> Program:
     )
 
 
-def _operation(node: fx.Node, device: torch.device) -> Any:
+def lower_operation(node: fx.Node, device: torch.device) -> Any:
     def plain(argument: Any) -> Any:
         if isinstance(argument, fx.Node):
             return value_of(argument) if "value" in argument.meta else Size(argument.meta["size"])

@@ -1,7 +1,8 @@
 """Choose each statement's kernels for every bucket, and place their buffers."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 from fusee.compiler.arena import plan_arena
 from fusee.compiler.buckets import body_buckets, decode_sizes
@@ -10,11 +11,11 @@ from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.program.program import Plan, Program, Statement
 
 
-def plan_program(program: Program, target: Target) -> Plan:
+def plan_program(program: Program, target: Target, tuned: Mapping[Hashable, Any] | None = None) -> Plan:
     """A plan with no binaries yet."""
 
     def plan(statements: Iterable[Statement], sizes: dict[str, int], decode_only: bool) -> tuple[Instruction, ...]:
-        bucket = Bucket(target, sizes, program.max_sequences, decode_only)
+        bucket = Bucket(target, sizes, program.max_sequences, decode_only, tuned or {})
         return tuple(each for output, operation in statements for each in operation.plan(output, bucket))
 
     bodies = {
@@ -26,4 +27,4 @@ def plan_program(program: Program, target: Target) -> Plan:
         for samples in decode_sizes(program.max_sequences)
     }
     offsets, size = plan_arena(program, itertools.chain(*bodies.values(), *tails.values()))
-    return Plan(target, bodies, tails, offsets, size, binaries={})
+    return Plan(target, bodies, tails, offsets, size, binaries={}, tuned=tuned or {})

@@ -78,7 +78,9 @@ def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
     *nodes, output = exported.graph.nodes
     for node in nodes:
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-        example, copy.meta = node.meta.get("val"), {}
+        owners = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
+        example = node.meta.get("val")
+        copy.meta = {"module": owners[-1].removeprefix("model."), "stands_for": frozenset({copy.name})}
         if isinstance(example, torch.SymInt):
             copy.meta["size"] = size(example)
         elif isinstance(example, torch.Tensor):

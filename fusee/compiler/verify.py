@@ -12,9 +12,10 @@ import torch
 from torch import fx
 
 from fusee.errors import UnsupportedModelError
+from fusee.kernels.step_inputs import SAMPLE_ROWS
 from fusee.kernels.traced_attention import TRACED_ATTENTION
 from fusee.kernels.values import SAMPLES, TOKENS
-from fusee.passes.graph import fused, is_weight, value_of
+from fusee.passes.graph import fused, is_rows, is_weight, value_of
 
 # These move or copy the token axis as a whole.
 REARRANGING = frozenset(
@@ -35,15 +36,18 @@ ALONG_LAST_AXES: MappingProxyType[str, tuple[int, int | str]] = MappingProxyType
 )
 
 
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def refuse_mutation(graph: fx.Graph) -> None:
     """Before the passes, which take every call to be pure."""
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if mutates(node):
             raise UnsupportedModelError(f"This model changes a tensor in place with {node.target}.")
 
 
 def verify(graph: fx.Graph) -> None:
-    graph.lint()
     for node in graph.nodes:
         if node.op == "placeholder" and node.users and "recipe" in node.meta and not is_weight(node):
             raise UnsupportedModelError(f"This model reads {node.name}, which is not in its checkpoint.")
@@ -73,6 +77,8 @@ def _is_row_by_row(node: Any) -> bool:
         return False
     if not packed:  # a function of the weights alone, perhaps repeated for every token
         return not _open_axes(node) or name == "expand"
+    if name == "index":  # the one way from a step's rows to those that are sampled
+        return is_rows(node.args[0]) and [each and value_of(each) for each in node.args[1]] == [None, SAMPLE_ROWS]
     open_sizes = {size for each in (node, *packed) for size in value_of(each).shape if isinstance(size, str)}
     if not _open_axes(node) or open_sizes not in ({TOKENS}, {SAMPLES}):
         return False

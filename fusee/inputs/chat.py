@@ -1,18 +1,37 @@
-"""Turn a conversation into a prompt with the model's chat template."""
+"""Turn a conversation into a prompt with the model's chat template.
 
+This sets Jinja up as transformers does. Importing transformers' own renderer would add over a second to a start.
+"""
+
+import datetime
+import functools
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2.ext
+import jinja2.sandbox
 
 from fusee.errors import RequestError, summary
 from fusee.inputs.tokenizer import Tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
+CUT = "\U0010fffdcut here "  # marks the end of a message to continue; its space shows whether the template trims
+
+
+class GenerationBlocks(jinja2.ext.Extension):
+    """Templates mark the assistant's text for training with {% generation %}. Here that has no effect."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        parser.stream.skip()
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
 
 def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str | None, **options: Any) -> str:
     """`options` are those of transformers' `apply_chat_template`, and any variable that the template reads."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     named = tokenizer.chat_templates
     if template is None:
         template = named.get("tool_use" if options.get("tools") and "tool_use" in named else "default")
@@ -20,13 +39,34 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str 
         raise RequestError("This model has no chat template. Pass chat_template, or use generate.")
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError("A conversation must be a list of at least one message.")
-    messages = [_plain(message) for message in conversation]
-    variables = {**tokenizer.special_tokens, **options}
+    messages, continues = [_plain(message) for message in conversation], options.pop("continue_final_message", False)
+    if continues:
+        messages[-1]["content"] += CUT
+    variables = {**tokenizer.special_tokens, "tools": None, "documents": None, **options, "messages": messages}
     try:
-        texts, _ = render_jinja_template([messages], chat_template=named.get(template, template), **variables)
+        text = _compiled(named.get(template, template)).render(variables)
     except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(f"The chat template refused the conversation: {summary(error)}") from error
-    return str(texts[0])
+    if not continues:
+        return text
+    kept, found, rest = text.rpartition(CUT.rstrip())
+    if not found:
+        raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
+    return kept if rest.startswith(" ") else kept.rstrip()
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(template: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    return environment.from_string(template, functions)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
 
 
 def _plain(message: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat templates, as transformers resolves them."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,18 @@ class Tokenizer:
         return max(map(len, self.backend.get_vocab()))
 
 
-def resolve_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    rest = [dict(tokenizer.chat_templates), dict(tokenizer.special_tokens), tokenizer.backend.encode_special_tokens]
+    return {"tokenizer.json": tokenizer.backend.to_str().encode(), "tokenizer_rest.json": json.dumps(rest).encode()}
+
+
+def from_files(files: Mapping[str, bytes]) -> Tokenizer:
+    backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    templates, special_tokens, backend.encode_special_tokens = json.loads(files["tokenizer_rest.json"])
+    return Tokenizer(backend, templates, special_tokens)
+
+
+def _resolve(folder: Path, trust_remote_code: bool) -> Any:
     """transformers' own tokenizer object. It mends known faults of tokenizer.json, so that is not read directly."""
     from transformers import AutoTokenizer
 
@@ -56,7 +68,7 @@ def resolve_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    resolved = resolve_tokenizer(folder, trust_remote_code)
+    resolved = _resolve(folder, trust_remote_code)
     backend = getattr(resolved, "backend_tokenizer", None)
     # With its files missing, transformers makes a tokenizer of nothing but the special tokens.
     if backend is None or backend.get_vocab_size() <= len(resolved.added_tokens_decoder) + 1:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from fusee.kernels.attention_reference import attend_tiles
-from fusee.kernels.instructions import Bucket, Instruction, Launch, Target, launch, power_of_two, scratch
+from fusee.kernels.instructions import Bucket, Choice, Instruction, Launch, Target, launch, power_of_two, scratch
 from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES, TILE_COUNTS, TILE_ROWS, tile_bounds
@@ -52,6 +52,12 @@ class Attention(NamedTuple):
             self.cache.write(step, torch.cat((step[self.keys], step[self.values]), -1))
         return attend_tiles(step, step[self.queries], self.cache, self.scale)
 
+    def choice(self, output: Value, bucket: Bucket) -> Choice:
+        """Of the decode tile."""
+        decodes = min(bucket.sizes[TOKENS], bucket.max_sequences)
+        tiles = (self._tile(bucket.target, count) for count in (decodes, 1, 16, 2**16))
+        return Choice((decodes, self.cache.window), tuple(dict.fromkeys(tiles)))
+
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
         decodes, prefills = tile_bounds(bucket.sizes[TOKENS], bucket.max_sequences, bucket.decode_only)
         instructions: list[Instruction] = []
@@ -59,7 +65,7 @@ class Attention(NamedTuple):
             instructions.append(self.cache.plan_write(self.keys, self.values, bucket))
         if prefills:
             instructions.append(self.plan_prefill(self._tile(bucket.target, 0), prefills, output, bucket))
-        return [*instructions, self.plan_decode(self._tile(bucket.target, decodes), decodes, output, bucket)]
+        return [*instructions, self.plan_decode(self.choice(output, bucket).tile(bucket), decodes, output, bucket)]
 
     def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
         form = self._form()

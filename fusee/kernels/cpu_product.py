@@ -10,7 +10,11 @@ WIDENED_ELEMENTS = 2**19  # weights widened to fp32 at a time: few enough to sta
 def cpu_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """[1, rows, depth] @ [columns, depth].T, as a new contiguous fp32 tensor."""
     count = rows.shape[1]
-    if count == 1 or (weight.dtype != torch.float32 and (count <= NARROW_ROWS or _has_instructions(weight.dtype))):
+    if (
+        count == 1
+        or weight.is_cuda
+        or (weight.dtype != torch.float32 and (count <= NARROW_ROWS or _has_instructions(weight.dtype)))
+    ):
         return functional.linear(rows.to(weight.dtype), weight).float()
     # Without 16-bit instructions, torch multiplies row by row. Widening the weights is many times faster.
     inputs, columns = rows[0].float(), len(weight)

@@ -1,7 +1,7 @@
 """What an operation's `plan` is given, and the instructions that it returns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -34,6 +34,17 @@ class Bucket:
     sizes: Mapping[str, int]
     max_sequences: int
     decode_only: bool = False  # every request has one row
+    tuned: Mapping[Hashable, Any] = field(default_factory=dict)  # measured tiles, which replace the rule's
+
+
+class Choice(NamedTuple):
+    """The tiles among which an operation picks in a bucket. The rule's choice comes first."""
+
+    key: Hashable  # equal wherever the same tile should be best
+    tiles: tuple[Any, ...]
+
+    def tile(self, bucket: Bucket) -> Any:
+        return bucket.tuned.get(self.key, self.tiles[0])
 
 
 class Kernel(NamedTuple):

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from fusee.kernels.cpu_product import cpu_product
 from fusee.kernels.epilogue import Epilogue, fetch_and_finish, fetch_fixed, fetch_matrices, finish
-from fusee.kernels.instructions import Bucket, Instruction, Product, blocks, launch, scratch
-from fusee.kernels.linear_tiles import MatrixTile, VectorTile, choose_tile
+from fusee.kernels.instructions import Bucket, Choice, Instruction, Product, blocks, launch, scratch
+from fusee.kernels.linear_tiles import Tile, VectorTile, candidate_tiles
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.rowwise import Rowwise, read_row
 from fusee.kernels.values import Operand, Step, Value
@@ -25,12 +25,15 @@ class Linear(NamedTuple):
     def reference(self, step: Step) -> torch.Tensor:
         return self.epilogue.reference(step, cpu_product(self.prologue.reference(step), step[self.weight]))
 
-    def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
-        columns, depth = self.weight.shape
-        tile = choose_tile(output.rows(bucket.sizes), columns, depth, self.weight.dtype, bucket.target)
-        return self.plan_with(tile, output, bucket)
+    def choice(self, output: Value, bucket: Bucket) -> Choice:
+        rows, (columns, depth) = output.rows(bucket.sizes), self.weight.shape
+        tiles = candidate_tiles(rows, columns, depth, self.weight.dtype, bucket.target)
+        return Choice((rows, columns, depth, self.epilogue.paired), tiles)
 
-    def plan_with(self, tile: VectorTile | MatrixTile | None, output: Value, bucket: Bucket) -> list[Instruction]:
+    def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
+        return self.plan_with(self.choice(output, bucket).tile(bucket), output, bucket)
+
+    def plan_with(self, tile: Tile, output: Value, bucket: Bucket) -> list[Instruction]:
         """Plan with a given tile. None leaves the product itself to the vendor's BLAS."""
         rows, (columns, depth), dtype = output.rows(bucket.sizes), self.weight.shape, self.weight.dtype
         epilogue, constants = self.epilogue.pointers(output), self.epilogue.constants(columns, output)

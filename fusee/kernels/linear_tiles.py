@@ -1,6 +1,9 @@
 """The rule that picks a product's kernel and tile from its shape."""
 
-from dataclasses import dataclass
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 
@@ -26,16 +29,35 @@ class MatrixTile:
     prefetch: int  # weights of each row to pull into L2 before the inputs are ready
 
 
-def choose_tile(
-    rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target
-) -> VectorTile | MatrixTile | None:
-    """None where the vendor's BLAS is faster, and for fp32, which tensor cores would round."""
+Tile: TypeAlias = VectorTile | MatrixTile | None  # None leaves the product to the vendor's BLAS
+
+
+@functools.lru_cache(maxsize=1024)
+def candidate_tiles(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> tuple[Tile, ...]:
+    """The rule's tile, then its neighbours and the other kernels, for tuning."""
+    tiles = [_choose_tile(rows, columns, depth, dtype, target)]
+    if rows <= 4 and depth <= 32768:
+        vector = _vector_tile(columns, depth)
+        shapes = itertools.product((2, 4, 8), (vector.warps, 2 * vector.warps))
+        tiles += [
+            VectorTile(width, vector.depth, warps) for width, warps in shapes if width * vector.depth <= 4096 * warps
+        ]
+    if 1 < rows <= 512 and dtype.itemsize == 2:
+        near = _narrow_tile(rows, columns, depth, target)
+        tiles += [near, None, replace(near, splits=2 * near.splits), replace(near, stages=8 - near.stages)]
+        tiles += [replace(near, columns=2 * near.columns, splits=splits) for splits in (near.splits, 2 * near.splits)]
+        tiles += [_wide_tile(width, target) for width in (128, 256) if rows > 64]
+    return tuple(dict.fromkeys(tiles))
+
+
+def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:
+    """BLAS wins with many rows. It also takes fp32, which tensor cores would round."""
     if depth <= 32768 and (rows == 1 or (rows == 2 and columns * depth <= 2**25)):
         return _vector_tile(columns, depth)
     if rows > (256 if depth <= 2048 else 128) or dtype.itemsize > 2:
         return None
     if rows > 64 and blocks(rows, 64) * blocks(columns, 64) > target.multiprocessors:
-        return _wide_tile(rows, target) if columns >= 8192 else None
+        return _wide_tile(power_of_two(rows), target) if columns >= 8192 else None
     return _narrow_tile(rows, columns, depth, target)
 
 
@@ -62,8 +84,7 @@ def _narrow_tile(rows: int, columns: int, depth: int, target: Target) -> MatrixT
     return MatrixTile(height, width, 128, splits, stages, 4, transposed, 512 if tiles <= 2 * places else 256)
 
 
-def _wide_tile(rows: int, target: Target) -> MatrixTile:
-    width = power_of_two(rows)
+def _wide_tile(width: int, target: Target) -> MatrixTile:
     return MatrixTile(128, width, 64, 1, min(4, _stages_that_fit(128, width, 64, target)), 8, False, 256)
 
 

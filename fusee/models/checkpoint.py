@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -14,6 +14,12 @@ from fusee.program.job import TensorHeader
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+LONGEST_HEADER = 100_000_000  # the safetensors format's own limit, in bytes
+
+
+class Location(NamedTuple):
+    file: Path
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -21,53 +27,42 @@ class Checkpoint:
     folder: Path
     config: Mapping[str, Any]
     headers: Mapping[str, TensorHeader]
-    files: Mapping[str, Path]  # by tensor
+    locations: Mapping[str, Location]  # by tensor
     end_tokens: frozenset[int]
 
 
-def open_checkpoint(settings: Settings) -> Checkpoint:
+def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoint:
+    """With `headers_only`, weights are not downloaded, and a weights file may end after its header."""
     folder = Path(settings.model).expanduser()
     if not settings.model or folder.is_file():
         raise CheckpointError(f"The model must be a hub name or a checkpoint's folder, not {settings.model!r}.")
+    headers: dict[str, TensorHeader] = {}
     if not folder.is_dir():
-        folder = _download(settings)
-    config = _read_json(folder / "config.json")
-    headers, files = {}, {}
-    for path in (folder / name for name in _weight_files(folder)):
-        for name, header in _read_headers(path).items():
-            headers[name], files[name] = header, path
+        folder, headers = _from_hub(settings, headers_only)
+    config, locations = _read_json(folder / "config.json"), {}
+    for file in () if headers else _weight_files(folder):
+        for name, (header, location) in _read_headers(folder / file, headers_only).items():
+            headers[name], locations[name] = header, location
     generation = folder / "generation_config.json"
     sources = [config, _read_json(generation)] if generation.exists() else [config]
     ends = [source.get("eos_token_id") for source in sources]
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-    return Checkpoint(folder, config, headers, files, frozenset(token for token in tokens if isinstance(token, int)))
+    return Checkpoint(folder, config, headers, locations, frozenset(each for each in tokens if isinstance(each, int)))
 
 
-def _download(settings: Settings) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, TensorHeader]]:
+    """The local folder, and the headers of the weights if those were left on the hub."""
+    from fusee.models import hub
 
-    def fetch(patterns: list[str]) -> Path:
-        options: dict[str, Any] = {"revision": settings.revision, "cache_dir": settings.download_dir}
-        return Path(snapshot_download(settings.model, allow_patterns=patterns, ignore_patterns="*/*", **options))
-
-    try:
-        # The index comes first, since a repository may hold the same weights in several layouts.
-        folder = fetch([*SMALL_FILES, WEIGHTS, *(["*.py"] if settings.trust_remote_code else [])])
-        return folder if (folder / WEIGHTS).exists() else fetch(_weight_files(folder))
-    except errors.GatedRepoError as error:
-        raise CheckpointError(f"{settings.model} is gated. Ask for access on its page, and set HF_TOKEN.") from error
-    except errors.RevisionNotFoundError as error:
-        raise CheckpointError(f"{settings.model} has no revision {settings.revision!r}.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise CheckpointError(
-            f"{settings.model!r} is neither a folder nor a model on the hub. For a private model, set HF_TOKEN."
-        ) from error
-    except CheckpointError:
-        raise
-    except Exception as error:  # the HTTP client's errors share no base with the hub's
-        raise CheckpointError(
-            f"{settings.model!r} is not a folder, and fetching it from the hub failed: {summary(error)}"
-        ) from error
+    # The index comes first, since a repository may hold the same weights in several layouts.
+    patterns = [*SMALL_FILES, *(["*.py"] if settings.trust_remote_code else []), *([] if headers_only else [WEIGHTS])]
+    folder = hub.download(settings, patterns)
+    files = _weight_files(folder) if (folder / INDEX).exists() or not headers_only else [WEIGHTS]
+    if all((folder / file).exists() for file in files):
+        return folder, {}
+    if not headers_only:
+        return hub.download(settings, [*patterns, *files]), {}
+    return folder, {name: header for file in files for name, header in hub.remote_headers(settings, file).items()}
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -88,14 +83,25 @@ def _weight_files(folder: Path) -> list[str]:
     )
 
 
-def _read_headers(path: Path) -> dict[str, TensorHeader]:
+def _read_headers(path: Path, headers_only: bool) -> dict[str, tuple[TensorHeader, Location]]:
     if not path.is_file():
         raise CheckpointError(f"The weights file {path} is missing.")
     try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: TensorHeader(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
-    except (SafetensorError, OSError) as error:
+        if not headers_only:
+            with safe_open(path, "numpy"):  # checks the header against the file, but does not give offsets
+                pass
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length if length <= LONGEST_HEADER else 0))
+        return {
+            name: (
+                TensorHeader(tuple(each["shape"]), each["dtype"]),
+                Location(path, 8 + length + each["data_offsets"][0]),
+            )
+            for name, each in entries.items()
+            if name != "__metadata__"
+        }
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"The weights file {path} is truncated or damaged: {summary(error)}") from error
 
 

@@ -1,7 +1,6 @@
 """Build transformers' module for a job on the meta device, ready to be traced."""
 
 import copy
-from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +8,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from fusee.errors import CheckpointError, SettingsError, UnsupportedModelError, summary
 from fusee.models.rotary_table import tabulate_rotary
-from fusee.program.job import Job
+from fusee.program.job import STORED_DTYPES, Job
 from fusee.program.recipes import Constant, Recipe, Stored
-
-STORED_DTYPES = (("BF16", "bfloat16"), ("F16", "float16"), ("F32", "float32"))
 
 
 class Model(NamedTuple):
@@ -24,13 +21,13 @@ class Model(NamedTuple):
 
 def build_model(job: Job, attention: str) -> Model:
     """`attention` is the name under which our attention and mask functions are registered."""
-    config, dtype = _config(job), _dtype(job)
+    config = _config(job)
     max_model_len = _length(config, job.max_model_len)
     trusted = job.remote_code is not None and config.model_type not in CONFIG_MAPPING
     try:
         with torch.device("meta"):
             module = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, attn_implementation=attention, trust_remote_code=trusted
+                config, dtype=job.dtype, attn_implementation=attention, trust_remote_code=trusted
             ).eval()
     except Exception as error:  # the model's own code may fail in any way
         raise UnsupportedModelError(f"Cannot build this {config.model_type} model: {summary(error)}") from error
@@ -52,19 +49,6 @@ def _config(job: Job) -> Any:
         return AutoConfig.from_pretrained(job.remote_code, trust_remote_code=True)
     except Exception as error:
         raise CheckpointError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
-
-
-def _dtype(job: Job) -> torch.dtype:
-    """For "auto": the config's dtype, else that of most tensors. A GPU takes bfloat16 for float32, as in vLLM."""
-    name = job.dtype
-    if name == "auto":
-        counts = Counter(header.dtype for header in job.tensors.values())
-        name = max(STORED_DTYPES, key=lambda pair: counts[pair[0]])[1]
-        declared = str(job.config.get("dtype") or job.config.get("torch_dtype"))
-        name = declared if declared in dict(STORED_DTYPES).values() else name
-        name = "bfloat16" if name == "float32" and job.target else name
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
 
 
 def _length(config: Any, wanted: int | None) -> int:
@@ -97,7 +81,7 @@ def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
         header = job.tensors[stored]
         if header.shape != tuple(tensor.shape):
             raise CheckpointError(f"{stored} has the shape {header.shape}; config.json implies {tuple(tensor.shape)}.")
-        if tensor.is_floating_point() and header.dtype not in dict(STORED_DTYPES):
+        if header.dtype not in STORED_DTYPES:
             raise UnsupportedModelError(f"{stored} is stored as {header.dtype}, which fusee does not read.")
         recipes[name] = Stored(stored)
         if isinstance(tensor, torch.nn.Parameter) and name != aliases[id(tensor)][0]:  # untie: tracing keeps one name

@@ -61,7 +61,13 @@ def replace(node: fx.Node, operation: Any) -> None:
 def redirect(node: fx.Node, successor: fx.Node) -> None:
     """Give the node's users another node with the same content."""
     node.replace_all_uses_with(successor)
+    stand_for(successor, [node])
     _drop_unused([node])
+
+
+def stand_for(node: fx.Node, others: Sequence[fx.Node]) -> None:
+    """Note that the node now gives what those traced operations gave. A dump shows this."""
+    node.meta["stands_for"] = frozenset().union(*(each.meta.get("stands_for", ()) for each in (node, *others)))
 
 
 def insert(before: fx.Node, target: Any, arguments: tuple[Any, ...], shape: Sequence[int | str], name: str) -> fx.Node:

@@ -7,7 +7,7 @@ from torch import fx
 from fusee.kernels.epilogue import Epilogue
 from fusee.kernels.linear import Linear
 from fusee.passes.graph import merge_weights, operation_of
-from fusee.program.recipes import Recipe
+from fusee.program.recipes import Recipe, Stored
 
 
 def merge_projections(nodes: Sequence[fx.Node], arrange: Callable[[list[Recipe]], Recipe]) -> Linear | None:
@@ -18,9 +18,13 @@ def merge_projections(nodes: Sequence[fx.Node], arrange: Callable[[list[Recipe]]
     if any(each.epilogue != Epilogue(each.epilogue.bias) for each in linears):
         return None
 
+    biases = [each.epilogue.bias for each in linears if each.epilogue.bias is not None]
+    recipes = [part.meta["recipe"] for part in (*biases, *(each.weight for each in linears))]
+    if len({each for each in recipes if isinstance(each, Stored)}) < len(recipes):  # a stored row goes to one place
+        return None
+
     def merge(parts: list[fx.Node]) -> fx.Node:
         return merge_weights(parts, arrange([part.meta["recipe"] for part in parts]))
 
-    biases = [each.epilogue.bias for each in linears if each.epilogue.bias is not None]
     epilogue = Epilogue(merge(biases) if biases else None)
     return Linear(linears[0].prologue, merge([each.weight for each in linears]), epilogue)

@@ -29,6 +29,8 @@ class CubinLauncher:
 
     def load(self, binaries: Mapping[Kernel, Binary]) -> None:
         for kernel, binary in binaries.items():
+            if kernel in self._functions:
+                continue
             self._modules.append(_checked(driver.cuModuleLoadData(binary.image)))
             function = _checked(driver.cuModuleGetFunction(self._modules[-1], binary.name.encode()))
             _checked(driver.cuFuncSetAttribute(function, DYNAMIC_SHARED_LIMIT, binary.shared_bytes))

@@ -2,23 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch
+
 from fusee.kernels.instructions import Target
+
+# The dtypes that fusee reads, as safetensors spells them.
+STORED_DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
 
 
 class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it: "BF16"
+    dtype: str
 
 
 @dataclass(frozen=True)
 class Job:
-    config: Mapping[str, Any]  # config.json
+    config: Mapping[str, Any]  # config.json, less the fields that cannot matter
     tensors: Mapping[str, TensorHeader]
-    dtype: str  # "auto", or a torch name
+    dtype: torch.dtype
     max_model_len: int | None
     max_sequences: int  # in one step
     max_tokens: int  # in one step
     target: Target | None  # None for the CPU
-    remote_code: str | None = None  # the folder whose Python files may be run
+    disabled_passes: tuple[str, ...] = ()
+    remote_code: Path | None = None  # the folder whose Python files may be run

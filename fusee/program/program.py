@@ -3,9 +3,10 @@
 A step has a body, which runs on all its rows, and a tail, which turns some of those rows into tokens.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +45,11 @@ class Plan:
     offsets: Mapping[str, int]  # of every activation and scratch buffer, in the arena
     arena_bytes: int
     binaries: Mapping[Kernel, Binary]
+    tuned: Mapping[Hashable, Any]  # the measured tiles that it was planned with
+
+    @property
+    def instructions(self) -> Iterator[Instruction]:
+        return itertools.chain(*self.bodies.values(), *self.tails.values())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,16 @@ class Paired:
 Recipe: TypeAlias = Stored | Constant | Concatenated | Paired
 
 
-def make_tensor(recipe: Recipe, read: Callable[[Stored | Constant], torch.Tensor]) -> torch.Tensor:
+def arrange_rows(recipe: Recipe, count_rows: Callable[[str], int]) -> dict[str, np.ndarray]:
+    """For each stored tensor in the recipe, the row of the result that each of its rows becomes."""
     if isinstance(recipe, Concatenated):
-        return torch.cat([make_tensor(part, read) for part in recipe.parts])
+        places: dict[str, np.ndarray] = {}
+        for part in recipe.parts:
+            before = sum(map(len, places.values()))
+            places |= {name: before + rows for name, rows in arrange_rows(part, count_rows).items()}
+        return places
     if isinstance(recipe, Paired):
-        rows = make_tensor(recipe.source, read)
-        return rows.unflatten(0, (-1, 2, recipe.span // 2)).transpose(1, 2).reshape(rows.shape)
-    return read(recipe)
+        span, half = recipe.span, recipe.span // 2
+        source = arrange_rows(recipe.source, count_rows)
+        return {name: rows // span * span + rows % half * 2 + rows % span // half for name, rows in source.items()}
+    return {recipe.name: np.arange(count_rows(recipe.name))}

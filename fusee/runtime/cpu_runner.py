@@ -13,7 +13,7 @@ from fusee.program.program import Program
 from fusee.program.reference_executor import ReferenceExecutor
 from fusee.runtime.memory import check_model_fits, size_pool
 from fusee.runtime.runner import Scorer, StepResult, allocate_state
-from fusee.runtime.weights import load_weights
+from fusee.runtime.weights import allocate_weights, filling_weights
 
 CPU = torch.device("cpu")
 PREFERRED_POOL_BYTES = 4 * 2**30  # unlike a GPU's, this memory is shared with everything else on the machine
@@ -28,7 +28,9 @@ class CpuRunner:
         check_model_fits(program, working, available, REMEDY)
         usable = available - program.weight_bytes - working
         self.capacity = size_pool(program, settings, usable * 3 // 4, REMEDY, PREFERRED_POOL_BYTES)
-        self.tensors = load_weights(program, checkpoint, CPU) | allocate_state(program, self.capacity.pages, CPU)
+        self.tensors = allocate_weights(program, CPU)
+        with filling_weights(program, checkpoint, self.tensors):
+            self.tensors |= allocate_state(program, self.capacity.pages, CPU)
         self._executor = ReferenceExecutor(program, self.tensors)
 
     def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:

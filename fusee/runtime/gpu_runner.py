@@ -17,9 +17,9 @@ from fusee.program.program import BodyBucket, Plan, Program
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
 from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
 from fusee.runtime.runner import Scorer, StepResult, allocate_state
-from fusee.runtime.weights import load_weights
+from fusee.runtime.weights import allocate_weights, filling_weights
 
-DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, and kernels that load late
+DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, and kernels that load late
 
 
 class GpuRunner:
@@ -31,8 +31,10 @@ class GpuRunner:
         self._actions: dict[BodyBucket | int, list[Action]] = {}
         try:
             with torch.cuda.stream(self._stream):
-                self._allocate(program, plan, checkpoint, settings)
-                self._prepare(plan, graphs=not settings.enforce_eager)
+                self._allocate(program, plan, settings)
+                with filling_weights(program, checkpoint, self.tensors):
+                    self._prepare(plan, graphs=not settings.enforce_eager)
+            torch.cuda.empty_cache()
         except BaseException as error:
             self.close()
             if isinstance(error, torch.OutOfMemoryError):
@@ -74,7 +76,7 @@ class GpuRunner:
             release_blas_workspaces()
             torch.cuda.empty_cache()
 
-    def _allocate(self, program: Program, plan: Plan, checkpoint: Checkpoint, settings: Settings) -> None:
+    def _allocate(self, program: Program, plan: Plan, settings: Settings) -> None:
         device, share = self._stream.device, settings.gpu_memory_utilization
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
@@ -85,10 +87,9 @@ class GpuRunner:
         lower = " A lower max_num_batched_tokens or max_num_seqs makes a step smaller."
         check_model_fits(program, plan.arena_bytes + reserve, usable, remedy + lower)
 
-        self.tensors |= load_weights(program, checkpoint, device)
+        self.tensors |= allocate_weights(program, device)
         self._executor = PlanExecutor(program, plan, self._launcher, device)
         self._launcher.load(plan.binaries)
-        torch.cuda.empty_cache()
         held = program.weight_bytes + plan.arena_bytes
         self.capacity = size_pool(program, settings, min(usable - held, torch.cuda.mem_get_info()[0]) - reserve, remedy)
         self.tensors |= allocate_state(program, self.capacity.pages, device)

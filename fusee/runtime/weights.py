@@ -1,32 +1,112 @@
-"""Make a program's weights from a checkpoint's files."""
+"""Stream a checkpoint's tensors into a program's weights, in chunks, on several threads."""
 
 import contextlib
+import math
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from fusee.errors import CheckpointError, summary
-from fusee.models.checkpoint import Checkpoint
+from fusee.errors import CheckpointError
+from fusee.models.checkpoint import Checkpoint, Location
+from fusee.program.job import STORED_DTYPES
 from fusee.program.program import Program
-from fusee.program.recipes import Constant, Recipe, Stored, make_tensor
+from fusee.program.recipes import Constant, Recipe, Stored, arrange_rows
+
+CHUNK_BYTES = 2**24
+MOST_THREADS = 8
 
 
-def load_weights(program: Program, checkpoint: Checkpoint, device: torch.device) -> dict[str, torch.Tensor]:
-    made: dict[tuple[Recipe, torch.dtype], torch.Tensor] = {}  # tied weights share a tensor
+class Chunk(NamedTuple):
+    """Some rows of a stored tensor, and where they go."""
+
+    location: Location
+    dtype: torch.dtype
+    weight: torch.Tensor  # [rows, width]
+    rows: torch.Tensor | slice
+
+
+def allocate_weights(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
+    """Tied weights share a tensor."""
+    distinct = {(recipe, weight.dtype): weight.sized({}) for weight, recipe in program.weights.items()}
+    tensors = {key: torch.empty(shape, dtype=key[1], device=device) for key, shape in distinct.items()}
+    return {weight.name: tensors[recipe, weight.dtype] for weight, recipe in program.weights.items()}
+
+
+@contextlib.contextmanager
+def filling_weights(program: Program, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+    """The weights fill while the body of the `with` runs, and are complete after it."""
+    chunks: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
+    for name, recipe in {
+        (each, weight.dtype): (weight.name, each) for weight, each in program.weights.items()
+    }.values():
+        if isinstance(recipe, Constant):
+            tensors[name].copy_(program.constants[recipe.name])
+        else:
+            for chunk in _chunks(recipe, checkpoint, tensors[name]):
+                chunks.put(chunk)
+    count, stop = min(len(os.sched_getaffinity(0)), MOST_THREADS, max(chunks.qsize(), 1)), threading.Event()
     try:
-        with contextlib.ExitStack() as stack:
-            files = {path: stack.enter_context(safe_open(path, "pt")) for path in set(checkpoint.files.values())}
+        with ThreadPoolExecutor(count) as pool:
+            try:
+                workers = [pool.submit(_work, chunks, stop) for _ in range(count)]
+                yield
+                for worker in workers:
+                    worker.result()
+            finally:
+                stop.set()
+    finally:
+        while not chunks.empty():  # a traceback must not keep the weights alive
+            chunks.get()
 
-            def read(source: Stored | Constant) -> torch.Tensor:
-                if isinstance(source, Constant):
-                    return program.constants[source.name].to(device)
-                # Always a copy: a mapped file that is overwritten later would change the weights under us.
-                tensor: torch.Tensor = files[checkpoint.files[source.name]].get_tensor(source.name)
-                return tensor.to(device, copy=True)
 
-            for weight, recipe in program.weights.items():
-                if (recipe, weight.dtype) not in made:
-                    made[recipe, weight.dtype] = make_tensor(recipe, read).to(weight.dtype).contiguous()
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"Cannot read the weights in {checkpoint.folder}: {summary(error)}") from error
-    return {weight.name: made[recipe, weight.dtype] for weight, recipe in program.weights.items()}
+def _chunks(recipe: Recipe, checkpoint: Checkpoint, tensor: torch.Tensor) -> Iterator[Chunk]:
+    weight = torch.atleast_1d(tensor)
+    weight = weight.view(len(weight), math.prod(weight.shape[1:]))
+    for name, rows in arrange_rows(recipe, lambda name: (checkpoint.headers[name].shape or (1,))[0]).items():
+        (file, offset), dtype = checkpoint.locations[name], STORED_DTYPES[checkpoint.headers[name].dtype]
+        row_bytes = weight.shape[1] * dtype.itemsize
+        step = max(CHUNK_BYTES // row_bytes, 1)
+        for start in range(0, len(rows), step):
+            end = min(start + step, len(rows))
+            places = slice(start, end) if isinstance(recipe, Stored) else torch.from_numpy(rows[start:end])
+            yield Chunk(Location(file, offset + start * row_bytes), dtype, weight, places)
+
+
+def _work(chunks: "queue.SimpleQueue[Chunk]", stop: threading.Event) -> None:
+    buffer, stream = torch.empty(0, dtype=torch.uint8), None
+    while not stop.is_set():
+        try:
+            location, dtype, weight, rows = chunks.get_nowait()
+        except queue.Empty:
+            return
+        if weight.is_cuda and stream is None:
+            # A stream from torch's other pool, so never the one on which graphs are being captured meanwhile.
+            torch.cuda.set_stream(stream := torch.cuda.Stream(weight.device, priority=-1))
+        size = (rows.stop - rows.start if isinstance(rows, slice) else len(rows)) * weight.shape[1] * dtype.itemsize
+        if size > len(buffer):
+            buffer = torch.empty(max(size, CHUNK_BYTES), dtype=torch.uint8, pin_memory=weight.is_cuda)
+        _read(location, buffer[:size])
+        content = buffer[:size].view(dtype).view(-1, weight.shape[1])
+        if isinstance(rows, slice):
+            weight[rows].copy_(content, non_blocking=True)
+        else:
+            content = content.to(weight.device, non_blocking=True).to(weight.dtype)
+            weight.index_copy_(0, rows.to(weight.device, non_blocking=True), content)
+        if stream is not None:
+            stream.synchronize()  # before the buffer is filled again
+
+
+def _read(location: Location, buffer: torch.Tensor) -> None:
+    try:
+        with location.file.open("rb") as file:
+            file.seek(location.offset)
+            count = file.readinto(buffer.numpy().data)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the weights file {location.file}: {error.strerror}.") from error
+    if count < len(buffer):
+        raise CheckpointError(f"The weights file {location.file} was cut short while it was read.")

@@ -42,7 +42,7 @@ def test_a_change_through_a_view_is_refused(tmp_path, monkeypatch):
         optimized(tmp_path, "llama", num_hidden_layers=1)
 
 
-def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch):
+def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_cache):
     def along_channels(x):
         return x.transpose(1, 2).softmax(1).transpose(1, 2) + x.unflatten(2, (8, 12)).cumsum(-1).flatten(2)
 

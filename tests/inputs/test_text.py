@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as some
 from tokenizers import decoders, models
 
+from fusee.errors import RequestError
+from fusee.inputs.chat import render_chat
 from fusee.inputs.detokenizer import Detokenizer
 from fusee.inputs.tokenizer import Tokenizer, load_tokenizer
 from tests.support.checkpoints import BEGIN, byte_tokenizer
@@ -38,6 +40,29 @@ def test_half_a_character_is_flushed_at_the_end():
 
 def test_a_text_gets_one_begin_token():
     assert [tokens.count(BEGIN) for tokens in BYTES.encode(["a", "<s>a"], add_special_tokens=True)] == [1, 1]
+
+
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == "skip" %}{% continue %}{% elif message.role == "bad" %}{{ raise_exception("No.") }}{% endif %}
+    {% generation %}[{{ message.content | trim if trims else message.content }}] {% endgeneration %}
+{% endfor %}
+{{ tools | tojson(indent=1) }} {{ documents is none }} {{ strftime_now("%%") }}"""
+
+
+@pytest.mark.parametrize("trims", [False, True])
+@pytest.mark.parametrize("continues", [False, True])
+def test_chat_templates_render_as_in_transformers(trims, continues):
+    chat = [{"role": "skip", "content": "a"}, {"role": "user", "content": "<é> {{ 1 }} "}]
+    options = dict(tools=[{"z": "<é&>", "a": 1}], continue_final_message=continues, trims=trims)
+    expected = byte_tokenizer().apply_chat_template(chat, chat_template=TEMPLATE, tokenize=False, **options)
+    assert render_chat(BYTES, chat, TEMPLATE, **options) == expected
+
+
+@pytest.mark.parametrize(("template", "reason"), [(TEMPLATE, "No."), ("{{ ''.__class__.__mro__ }}", "unsafe")])
+def test_a_template_that_fails_or_reaches_into_python_is_refused(template, reason):
+    with pytest.raises(RequestError, match=reason):
+        render_chat(BYTES, [{"role": "bad", "content": "a"}], template)
 
 
 def test_truncation_saved_in_a_tokenizer_is_not_applied(tmp_path):

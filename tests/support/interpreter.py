@@ -1,5 +1,6 @@
 """Run GPU plans on the CPU, in Triton's interpreter."""
 
+import contextlib
 import dataclasses
 import pkgutil
 
@@ -52,6 +53,15 @@ class InterpretedPlan:
                     action()
         samples = inputs[SAMPLE_ROWS.name].size
         return self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone()
+
+
+class InterpretedCard(contextlib.nullcontext):
+    """Stands in for a testbed's card. Its clock counts calls."""
+
+    target, device, launcher = SMALL_CARD, CPU, staticmethod(interpret)
+
+    def microseconds(self, actions, repeats=1):
+        return float(len(actions))
 
 
 def interpreted_runner(program, checkpoint, settings):

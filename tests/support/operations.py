@@ -6,7 +6,7 @@ from fusee.compiler.build import build_kernels
 from fusee.kernels.instructions import SCRATCH, Bucket
 from fusee.kernels.values import Step, Value, values_in
 from fusee.program.plan_executor import as_bytes, bind
-from fusee.runtime.device import find_target
+from fusee.program.targets import find_target
 from tests.support.interpreter import SMALL_CARD, interpret
 
 GPU = find_target()

@@ -1,12 +1,21 @@
+import dataclasses
+
 from fusee.compiler.pipeline import optimize
+from fusee.compiler.plan import plan_program
 from fusee.config import Settings
 from fusee.models.checkpoint import open_checkpoint
-from fusee.startup import make_job
+from fusee.models.jobs import make_job
 from tests.support.checkpoints import write_checkpoint
-from tests.support.interpreter import H100
+from tests.support.interpreter import H100, SMALL_CARD
 
 
-def optimized(folder, family, dtype="auto", **changes):
+def optimized(folder, family, dtype="auto", disable_pass=(), **changes):
     """The program of a tiny model for the H100, before planning."""
-    settings = Settings(str(write_checkpoint(folder, family, **changes)), dtype)
-    return optimize(make_job(open_checkpoint(settings), settings, H100))
+    settings = Settings(str(write_checkpoint(folder, family, **changes)), dtype, disable_pass=disable_pass)
+    return optimize(make_job(open_checkpoint(settings), settings, H100)).program
+
+
+def planned(folder, family, dtype):
+    """With a plan for the interpreter."""
+    program = optimized(folder, family, dtype)
+    return dataclasses.replace(program, plan=plan_program(program, SMALL_CARD))

@@ -1,0 +1,1 @@
+"""Measure kernels, steps and the whole engine."""

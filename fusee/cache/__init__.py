@@ -1,0 +1,1 @@
+"""Compiled programs on disk: their keys, their files, and the store that keeps them."""

@@ -1,0 +1,50 @@
+"""From a checkpoint and the settings to the compiler's job."""
+
+from collections import Counter
+
+import torch
+
+from fusee.config import Settings
+from fusee.kernels.instructions import Target
+from fusee.models.checkpoint import Checkpoint
+from fusee.program.job import STORED_DTYPES, Job
+
+MOST_STEP_TOKENS = 65536  # keeps grids and 32-bit offsets in range; a longer prompt just takes more steps
+# Fine-tunes differ in these. The compiler never sees them, so they cannot change a program.
+IRRELEVANT_FIELDS = frozenset(
+    {
+        "_name_or_path",
+        "bos_token_id",
+        "dtype",
+        "eos_token_id",
+        "initializer_range",
+        "torch_dtype",
+        "transformers_version",
+        "use_cache",
+    }
+)
+
+
+def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None) -> Job:
+    sequences = settings.max_num_seqs or (256 if target else 64)
+    tokens = min(settings.max_num_batched_tokens or max(sequences, 8192 if target else 2048), MOST_STEP_TOKENS)
+    return Job(
+        config={name: value for name, value in checkpoint.config.items() if name not in IRRELEVANT_FIELDS},
+        tensors=checkpoint.headers,
+        dtype=_own_dtype(checkpoint, target) if settings.dtype == "auto" else getattr(torch, settings.dtype),
+        max_model_len=settings.max_model_len,
+        max_sequences=min(sequences, tokens),
+        max_tokens=tokens,
+        target=target,
+        disabled_passes=tuple(sorted(set(settings.disable_pass))),
+        remote_code=checkpoint.folder if settings.trust_remote_code and "auto_map" in checkpoint.config else None,
+    )
+
+
+def _own_dtype(checkpoint: Checkpoint, target: Target | None) -> torch.dtype:
+    """The config's dtype, else that of most tensors. A GPU takes bfloat16 for float32, as in vLLM."""
+    counts = Counter(header.dtype for header in checkpoint.headers.values())
+    commonest = STORED_DTYPES[max(STORED_DTYPES, key=counts.__getitem__)]
+    declared = f"torch.{checkpoint.config.get('dtype') or checkpoint.config.get('torch_dtype')}"
+    dtype = next((each for each in STORED_DTYPES.values() if str(each) == declared), commonest)
+    return torch.bfloat16 if dtype == torch.float32 and target else dtype
