@@ -15,7 +15,7 @@ def describe(statement: Statement) -> str:
     operation: Any = statement.operation
     if isinstance(operation, Linear):
         epilogue = operation.epilogue
-        extras = {"rotary": epilogue.angles, "kv": epilogue.cache, "gated": epilogue.paired}
+        extras: dict[str, object] = {"rotary": epilogue.angles, "kv": epilogue.cache, "gated": epilogue.paired}
         extras["residual"] = epilogue.expression.operands("matrix")
         parts = [*_stages(operation.prologue), "x".join(map(str, operation.weight.shape))]
         return "product " + "+".join([*parts, *(name for name, present in extras.items() if present)])

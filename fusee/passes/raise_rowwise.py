@@ -35,7 +35,8 @@ POINTWISE = MappingProxyType(
 def raise_norms(graph: fx.Graph) -> int:
     count = 0
     for node in calls(graph, aten.mul.Tensor):
-        if _has_rows(node) and (found := match(NORM, node)) and isinstance(found["epsilon"], float):
+        found = match(NORM, node)
+        if found and _has_rows(node) and _has_rows(found["x"]) and isinstance(found["epsilon"], float):
             replace(node, Rowwise(found["x"], epsilon=found["epsilon"]))
             count += 1
     return count
@@ -73,7 +74,7 @@ def _has_rows(node: fx.Node) -> bool:
 
 def _pointwise(node: Any) -> Rowwise | None:
     if node.target in CASTS:
-        return Rowwise(node.args[0]) if is_float(node.args[0]) else None
+        return Rowwise(node.args[0]) if _has_rows(node.args[0]) else None
     kind, shape = POINTWISE[node.target], value_of(node).shape
     if node.kwargs == {"approximate": "tanh"}:
         kind = "gelu_tanh"
