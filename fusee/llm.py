@@ -18,7 +18,7 @@ from fusee.errors import EngineError, RequestError
 from fusee.inputs.chat import Conversation, render_chat
 from fusee.inputs.detokenizer import Detokenizer
 from fusee.inputs.prompts import Prompt, PromptType
-from fusee.inputs.tokenizer import Tokenizer
+from fusee.inputs.tokenizer import Tokenizer, transformers_tokenizer
 from fusee.outputs import CompletionOutput, Logprob, RequestOutput
 from fusee.runtime.request import Request, Scores
 from fusee.sampling_params import SamplingParams
@@ -37,7 +37,7 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader = start(self.settings)
+        self.engine, self._reader, self._folder = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
         self._seeds = random.Random(self.settings.seed)
         self._request_ids = itertools.count()
@@ -104,6 +104,14 @@ class LLM:
             self.engine.abort([request])
         if request.finish_reason == "error":
             raise EngineError("The model's logits were not finite. If its dtype is float16, try bfloat16.")
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer for this model. The engine does not use it, so changing it has no effect."""
+        return self._transformers_tokenizer
+
+    @functools.cached_property
+    def _transformers_tokenizer(self) -> Any:
+        return transformers_tokenizer(self._folder, bool(self.settings.trust_remote_code))
 
     @property
     def has_chat_template(self) -> bool:

@@ -27,6 +27,7 @@ from fusee.runtime.runner import Runner
 class Started(NamedTuple):
     engine: Engine
     reader: PromptReader
+    folder: Path  # the checkpoint's
 
 
 def start(settings: Settings) -> Started:
@@ -43,7 +44,9 @@ def start(settings: Settings) -> Started:
         runner = make_runner(program, checkpoint, settings)
     own_end = tokenizer.special_token_id("eos_token")
     engine = Engine(runner, settings, checkpoint.end_tokens | (set() if own_end is None else {own_end}))
-    return Started(engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len))
+    return Started(
+        engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len), checkpoint.folder
+    )
 
 
 def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False, progress: bool = False) -> Entry:

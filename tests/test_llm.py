@@ -38,7 +38,7 @@ def test_outputs_have_vllms_fields(llm, capsys):
 
 
 def test_each_way_to_give_a_prompt_agrees(llm):
-    (ids,) = llm._reader.tokenizer.encode(["hi"], add_special_tokens=True)
+    ids = llm.get_tokenizer().encode("hi")
     forms = ["hi", {"prompt": "hi"}, {"prompt_token_ids": ids}, {"prompt_token_ids": np.array(ids)}, ids]
     assert [tokens(llm, form)[0] for form in forms] == tokens(llm, forms) == tokens(llm, ["hi"] * 5)
     assert llm.generate([], use_tqdm=False) == []

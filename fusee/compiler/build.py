@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
@@ -46,9 +47,16 @@ def compile_kernels(instructions: Iterable[Instruction], target: Target) -> dict
     with tempfile.TemporaryDirectory(prefix="fusee-") as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
         try:
-            return dict(zip(kernels, pool.map(lambda kernel: _compile(kernel, target), kernels), strict=True))
+            largest_first = sorted(kernels, key=lambda kernel: -kernel.warps)  # those take the assembler longest
+            builds = {kernel: pool.submit(_compile, kernel, target) for kernel in largest_first}
+            return {kernel: builds[kernel].result() for kernel in kernels}
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def warm_up_triton() -> None:
+    """Before its first build Triton hashes its own library, which can happen while a model is traced."""
+    threading.Thread(target=triton.runtime.cache.triton_key).start()
 
 
 def fits(built: Any, target: Target) -> bool:

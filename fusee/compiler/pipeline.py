@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from torch import fx
 
-from fusee.compiler.build import build_kernels
+from fusee.compiler.build import build_kernels, warm_up_triton
 from fusee.compiler.lineage import Lineage
 from fusee.compiler.lower import lower
 from fusee.compiler.plan import plan_program
@@ -41,6 +41,8 @@ class Compilation:
 
 
 def compile_program(job: Job, tune: bool = False, progress: bool = False) -> Compilation:
+    if job.target:
+        warm_up_triton()
     compilation = optimize(job, progress)
     if job.target is None:
         return compilation

@@ -57,7 +57,7 @@ def from_files(files: Mapping[str, bytes]) -> Tokenizer:
     return Tokenizer(backend, templates, special_tokens)
 
 
-def _resolve(folder: Path, trust_remote_code: bool) -> Any:
+def transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """transformers' own tokenizer object. It mends known faults of tokenizer.json, so that is not read directly."""
     from transformers import AutoTokenizer
 
@@ -68,7 +68,7 @@ def _resolve(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    resolved = _resolve(folder, trust_remote_code)
+    resolved = transformers_tokenizer(folder, trust_remote_code)
     backend = getattr(resolved, "backend_tokenizer", None)
     # With its files missing, transformers makes a tokenizer of nothing but the special tokens.
     if backend is None or backend.get_vocab_size() <= len(resolved.added_tokens_decoder) + 1:

@@ -14,20 +14,19 @@ import fusee.kernels
 from fusee.compiler.build import build_kernels
 from fusee.compiler.plan import plan_program
 from fusee.kernels.instructions import Target
-from tests.support.interpreter import H100
+from fusee.program.targets import named_target
 from tests.support.programs import optimized
 
 TARGETS = {
-    "sm_80": Target("cuda", 80, 108, 166912, dependent_launch=False),
-    "sm_90": H100,
+    **{name: named_target(name) for name in ("sm_80", "sm_86", "sm_90")},
     "gfx942": Target("hip", "gfx942", 304, 65536, dependent_launch=False),
 }
 SHAPES = dict(num_hidden_layers=1, hidden_size=1024, intermediate_size=4352, num_attention_heads=8, head_dim=128)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_builds_within_the_shared_memory(target, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def test_every_kernel_builds_within_the_shared_memory(target):
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
     result = subprocess.run([sys.executable, "-m", __name__, target], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.split()) == launched_functions()
