@@ -84,7 +84,7 @@ def write_cache(keys, values, slots, storage, PAGE: tl.constexpr, BLOCK: tl.cons
     start_next_launch(PDL)
     WIDTH: tl.constexpr = PAGE.heads * PAGE.head_size
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    slot, inside = tl.load(slots + row), columns < WIDTH
+    slot, inside = tl.load(slots + row + tl.zeros_like(columns)), columns < WIDTH
     wait_for_inputs(PDL)
     store_in_cache(storage, slot, columns, tl.load(keys + row * WIDTH + columns, inside), inside, PAGE)
     store_in_cache(storage, slot, WIDTH + columns, tl.load(values + row * WIDTH + columns, inside), inside, PAGE)

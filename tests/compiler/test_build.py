@@ -9,11 +9,13 @@ import sys
 import tempfile
 
 import pytest
+from torch.utils._pytree import tree_leaves
 
 import fusee.kernels
-from fusee.compiler.build import build_kernels
+from fusee.compiler.build import compile_kernels, fits
 from fusee.compiler.plan import plan_program
 from fusee.kernels.instructions import Target
+from fusee.program.cubin_launcher import UNUSED_SCRATCH_POINTERS
 from fusee.program.targets import named_target
 from tests.support.programs import optimized
 
@@ -46,9 +48,13 @@ def build_all(target):
         with tempfile.TemporaryDirectory() as folder:
             plan = plan_program(optimized(folder, family, **SHAPES), target)
         bodies = list(plan.bodies.values())[: None if family == "qwen2" else 1]
-        for binary in build_kernels(itertools.chain(*bodies, plan.tails[1]), target).values():
-            assert binary.image.startswith(b"\x7fELF")
-            print(binary.name)
+        for kernel, built in compile_kernels(itertools.chain(*bodies, plan.tails[1]), target).items():
+            assert fits(built, target) and built.kernel.startswith(b"\x7fELF")
+            if target.backend == "cuda":  # the launcher passes exactly these
+                parameters = built.asm["ptx"].partition(".entry")[2].partition("{")[0].count(".param")
+                assert parameters == len(tree_leaves(kernel.types)) + UNUSED_SCRATCH_POINTERS
+                assert built.metadata.global_scratch_size == 0
+            print(built.name)
 
 
 if __name__ == "__main__":

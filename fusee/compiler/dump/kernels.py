@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from fusee.compiler.build import compile_kernels, triton_constants
 from fusee.compiler.printing import show
@@ -48,9 +48,9 @@ def _is_ours(candidate: Any) -> bool:
 
 def _registers_and_spills(ptx: str) -> tuple[int, int]:
     """Only the assembler reports these without a GPU."""
-    architecture = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)[0]
+    name, number = re.findall(r"^\.target (sm_(\d+)\w*)", ptx, re.MULTILINE)[0]
     with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        command = [get_ptxas(int(number)).path, "-v", f"--gpu-name={name}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return int(re.findall(r"Used (\d+) registers", log)[0]), int(re.findall(r"(\d+) bytes spill stores", log)[0])
