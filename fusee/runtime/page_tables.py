@@ -53,7 +53,7 @@ class PageTables:
         new = self.tables[seat, start:end]
         if new.size > self.pool.available:
             return False
-        new.flat = [self.pool.allocate() for _ in range(new.size)]
+        new.flat[:] = [self.pool.allocate() for _ in range(new.size)]
         self.reach[seat] = max(start, end) * self._size
         return True
 
