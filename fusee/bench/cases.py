@@ -60,12 +60,7 @@ class Case:
         if function and implementation == "inductor":
             torch.compiler.reset()
             function = torch.compile(function, dynamic=False)
-
-        def run(*given: Any) -> None:
-            with self.testbed.card.device:
-                function(*given)
-
-        return [functools.partial(run, *each) for each in arguments] if function else []
+        return [functools.partial(function, *each) for each in arguments] if function else []
 
     def _eager(self) -> tuple[Any, list[tuple[Any, ...]]]:
         output, operation = self.statement

@@ -49,7 +49,8 @@ class LayerCache:
 
         def find_rows() -> torch.Tensor:
             slots = step[self.slots].long()[:, None]
-            return self.head_rows(slots // page.size, torch.arange(2 * page.heads), slots % page.size).flatten()
+            heads = torch.arange(2 * page.heads, device=slots.device)
+            return self.head_rows(slots // page.size, heads, slots % page.size).flatten()
 
         rows = step.once(("cache rows", self.group), find_rows)
         heads = keys_and_values.to(self.dtype).reshape(-1, page.head_size)

@@ -102,7 +102,7 @@ def matrix_product(
     if TILE.prefetch > 0:
         last = tl.minimum(first + STEPS * TILE.depth, DEPTH) - 1
         prefetch(weight_rows + tl.minimum(first + 64 * tl.arange(0, TILE.prefetch // 64), last)[None, :], PDL)
-    input_rows = source + tl.minimum(rows, row_count - 1) * DEPTH
+    input_rows, real = source + rows * DEPTH, rows < row_count
     wait_for_inputs(PDL)
 
     # The tensor cores' tall side is 64 long, so with few rows it is the weights that go there.
@@ -111,16 +111,16 @@ def matrix_product(
     for step in range(STEPS):
         at = depths + step * TILE.depth
         if STEPS * TILE.depth * TILE.splits == DEPTH:
-            inputs, weights = tl.load(input_rows + at), tl.load(weight_rows + at)
+            inputs, weights = tl.load(input_rows + at, real, 0.0), tl.load(weight_rows + at)
         else:
-            inputs, weights = tl.load(input_rows + at, at < DEPTH, 0.0), tl.load(weight_rows + at, at < DEPTH, 0.0)
+            inputs = tl.load(input_rows + at, real & (at < DEPTH), 0.0)
+            weights = tl.load(weight_rows + at, at < DEPTH, 0.0)
         if TILE.transposed:
             total = tl.dot(weights, tl.trans(inputs), total)
         else:
             total = tl.dot(inputs, tl.trans(weights), total)
     tile = tl.trans(total) if TILE.transposed else total
 
-    real = rows < row_count
     if TILE.splits == 1:
         fetch_and_finish(tile, epilogue, rows, real, block, FORM, EPILOGUE)
     else:

@@ -80,4 +80,6 @@ def test_the_commands_on_a_gpu(tmp_path, capsys):
     assert main(["bench", "kernels", *small, *sizes, "--json", str(tmp_path / "figures.json")]) == 0
     rows = json.loads((tmp_path / "figures.json").read_text())["rows"]
     assert len(rows) == 24 and {row["step"] for row in rows} == {"decode 1", "decode 4", "prefill 32"}
+    assert main(["bench", "kernels", *small, "--batches", "2", "--prefills", "--json", str(tmp_path / "all.json")]) == 0
+    assert all(row["microseconds"]["inductor"] > 0 for row in json.loads((tmp_path / "all.json").read_text())["rows"])
     assert main(["profile", *small, "--prefill", "20"]) == 0 and "Prefill of 32 tokens" in capsys.readouterr().out
