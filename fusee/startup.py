@@ -27,7 +27,7 @@ from fusee.runtime.runner import Runner
 class Started(NamedTuple):
     engine: Engine
     reader: PromptReader
-    folder: Path  # the checkpoint's
+    checkpoint: Checkpoint
 
 
 def start(settings: Settings) -> Started:
@@ -43,10 +43,9 @@ def start(settings: Settings) -> Started:
         tokenizer = tokenizing.from_files(tokenizer_entry.files)
         runner = make_runner(program, checkpoint, settings)
     own_end = tokenizer.special_token_id("eos_token")
-    engine = Engine(runner, settings, checkpoint.end_tokens | (set() if own_end is None else {own_end}))
-    return Started(
-        engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len), checkpoint.folder
-    )
+    end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
+    engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
+    return Started(engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len), checkpoint)
 
 
 def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False, progress: bool = False) -> Entry:

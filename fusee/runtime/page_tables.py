@@ -92,7 +92,8 @@ class PageTables:
     def _cached_prefix(self, request: Request) -> np.ndarray:
         """[pages, groups]. The last token is always left to compute, since its logits are needed."""
         windows = self._capacity.windows
-        keys = self._keys(request, request.tokens[:-1]) if self._caching else []
+        reuses = self._caching and not request.lacks_prompt_scores  # scores need every row computed
+        keys = self._keys(request, request.tokens[:-1]) if reuses else []
         pages = [self.pool.find((key, group)) for key in keys for group in range(len(windows))]
         found = np.array(pages, np.int32).reshape(len(keys), len(windows))
         if not found.any():

@@ -1,28 +1,31 @@
 """What the engine asks of a device, and the parts that all devices share."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from fusee.kernels.step_inputs import LAST_SAMPLED
+from fusee.kernels.step_inputs import LAST_SAMPLED, seat_biases, seat_counts
 from fusee.kernels.values import ANY
 from fusee.program.program import Program
 from fusee.runtime.page_tables import Capacity
-
-Scorer: TypeAlias = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]  # of (tokens, logits)
+from fusee.runtime.scores import Scoring, score
+from fusee.runtime.shaping import RowEdit
 
 
 class StepResult(NamedTuple):
     tokens: np.ndarray  # [samples]
-    scores: tuple[np.ndarray, ...]  # what the scorer gave
+    scores: Sequence[np.ndarray] = ()  # as `score` gives them, if asked for
+    prompt_scores: Sequence[np.ndarray] = ()
 
 
 class Runner(Protocol):
     capacity: Capacity
 
-    def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:
+    def launch(
+        self, inputs: Mapping[str, np.ndarray], edits: Sequence[RowEdit], scoring: Scoring | None
+    ) -> Callable[[], StepResult]:
         """Start a step, and return a call that waits for it. At most two steps may be unwaited."""
 
     def drain(self) -> None:
@@ -33,9 +36,51 @@ class Runner(Protocol):
 
 
 def allocate_state(program: Program, pages: int, device: torch.device) -> dict[str, torch.Tensor]:
-    """The tensors that steps hand to each other. The cache is not cleared: no kernel reads an unwritten slot."""
+    """The tensors that steps hand to each other. None is cleared: nothing unwritten decides a result."""
+    rows = dict.fromkeys(program.storages, pages)
+    rows |= dict.fromkeys((seat_biases(program.logits.width), seat_counts(program.logits.width)), program.max_sequences)
     state = {
-        storage.name: torch.empty(storage.sized({ANY: pages}), dtype=storage.dtype, device=device)
-        for storage in program.storages
+        each.name: torch.empty(each.sized({ANY: count}), dtype=each.dtype, device=device)
+        for each, count in rows.items()
     }
     return state | {LAST_SAMPLED.name: torch.zeros(program.max_sequences, dtype=torch.int32, device=device)}
+
+
+def seat_bytes(program: Program) -> int:
+    width = program.logits.width
+    return sum(each.bytes({ANY: program.max_sequences}) for each in (seat_biases(width), seat_counts(width)))
+
+
+def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit]) -> None:
+    for name, seat, fill, tokens, values in edits:
+        row = tensors[name][seat].fill_(fill)
+        row.index_copy_(0, upload(tokens, row.device), upload(values, row.device))
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the step in flight."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def score_step(
+    scoring: Scoring | None,
+    tokens: torch.Tensor,
+    logits: torch.Tensor,
+    logits_of: Callable[[torch.Tensor], torch.Tensor],
+    most_rows: int,
+) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    """The samples' scores, and the prompts'. `logits_of` runs the tail again, on at most `most_rows` other rows."""
+    if scoring is None:
+        return (), ()
+    scores = score(tokens, logits, scoring.top, scoring.normalize) if scoring.top >= 0 else ()
+    if not scoring.prompt_spans:
+        return scores, ()
+    rows, targets = (
+        upload(each, tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)
+    )
+    parts = [
+        score(following, logits_of(some), scoring.prompt_top, scoring.normalize)
+        for some, following in zip(rows, targets, strict=True)
+    ]
+    return scores, [torch.cat(each) for each in zip(*parts, strict=True)]

@@ -29,7 +29,7 @@ class CheckingRunner:
         self.span = min(window or LONGEST for window in capacity.windows)
         self.rows = 0
 
-    def launch(self, inputs, scorer):
+    def launch(self, inputs, edits, scoring):
         fed, positions = inputs[fields.FED_TOKENS.name][0].tolist(), inputs[fields.POSITIONS.name][0].tolist()
         tokens = [token if token >= 0 else self.last_sampled[-1 - token] for token in fed]
         tiles = [*inputs[fields.DECODE_TILES.name].tolist(), *inputs[fields.PREFILL_TILES.name].tolist()]
@@ -46,7 +46,7 @@ class CheckingRunner:
         }
         sampled = [next_token(contexts[row], self.span) for row in inputs[fields.SAMPLE_ROWS.name].tolist()]
         self.last_sampled |= zip(inputs[fields.SAMPLE_SEATS.name].tolist(), sampled, strict=True)
-        return lambda: StepResult(np.array(sampled, np.int32), ())
+        return lambda: StepResult(np.array(sampled, np.int32))
 
     def read(self, table, position):
         size, windows, seen = self.capacity.page_size, self.capacity.windows, {}
@@ -97,7 +97,7 @@ arrivals = some.tuples(
 @given(capacities(), some.booleans(), some.lists(arrivals, min_size=1, max_size=12))
 def test_every_request_gets_its_own_tokens_and_no_page_is_lost(capacity, caching, arrivals):
     runner, requests, aborted = CheckingRunner(capacity), [], set()
-    engine = Engine(runner, Settings("", enable_prefix_caching=caching), [END])
+    engine = Engine(runner, Settings("", enable_prefix_caching=caching), [END], VOCABULARY)
     for stem, length, new, ignore_eos, pause, victim in arrivals:
         requests.append(Request(np.array(stem[:length], np.int32), min(length + new, LONGEST), ignore_eos=ignore_eos))
         engine.add(requests[-1:])
@@ -131,7 +131,7 @@ def run(engine, prompts, new):
 
 def test_a_prefix_is_computed_once_even_within_a_step_and_generated_tokens_are_cached_too():
     runner = CheckingRunner(Capacity(LONGEST, 4, 64, 4, (None,), 50))
-    engine = Engine(runner, Settings(""), [])
+    engine = Engine(runner, Settings(""), [], VOCABULARY)
     first, second = run(engine, [[1] * 16 + [2], [1] * 16 + [3]], 9)
     assert (first.cached_tokens, second.cached_tokens, runner.rows) == (0, 16, 17 + 1 + 2 * 8)
     assert run(engine, [first.tokens.tolist()], 1)[0].cached_tokens == 24
@@ -140,7 +140,7 @@ def test_a_prefix_is_computed_once_even_within_a_step_and_generated_tokens_are_c
 def test_a_window_holds_few_pages_however_long_the_request():
     capacity = Capacity(LONGEST, 1, 4, 4, (5,), 0)
     assert capacity.pages_for(LONGEST) == 4
-    engine = Engine(CheckingRunner(capacity._replace(pages=5)), Settings(""), [])
+    engine = Engine(CheckingRunner(capacity._replace(pages=5)), Settings(""), [], VOCABULARY)
     assert len(run(engine, [[1] * 20], 28)[0].tokens) == LONGEST
 
 
