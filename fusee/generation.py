@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fusee.config import Settings
@@ -11,11 +11,12 @@ from fusee.errors import RequestError, check_integer
 from fusee.inputs.detokenizer import Detokenizer
 from fusee.inputs.output_text import OutputText
 from fusee.inputs.prompts import Prompt, PromptReader
-from fusee.outputs import CompletionOutput, Logprob, RequestOutput
+from fusee.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+from fusee.runtime.beam_search import BeamSearch
 from fusee.runtime.engine import Engine
 from fusee.runtime.request import Request, Scores
 from fusee.runtime.shaping import Shaping
-from fusee.sampling_params import SamplingParams
+from fusee.sampling_params import BeamSearchParams, SamplingParams
 
 COLDEST = 1e-5  # a lower temperature is greedy, as in vLLM
 
@@ -25,6 +26,7 @@ class Checked(NamedTuple):
 
     parameters: SamplingParams
     fields: dict[str, Any]  # of a Request
+    constrain: Callable[[], Any] | None  # makes a request's constraint
 
 
 class Choice(NamedTuple):
@@ -54,7 +56,8 @@ class Generation:
             "shaping": self._shaping(parameters, stop_tokens),
             "stop_tokens": stop_tokens,
         }
-        return Checked(parameters, fields)
+        asked = parameters.structured_outputs
+        return Checked(parameters, fields, self._grammars.compile(asked) if asked else None)
 
     def begin(self, prompt: Prompt, checked: Checked, streams: bool = False) -> list[Choice]:
         """One request for each of the `n` choices. They share the prompt's pages through the prefix cache."""
@@ -65,6 +68,7 @@ class Generation:
         for index in range(parameters.n):
             request = Request(prompt.tokens, limit, seed=(seed + index) % 2**64, **checked.fields)
             request.prompt_logprobs = None if index else request.prompt_logprobs
+            request.constraint = checked.constrain and checked.constrain()
             detokenizer = Detokenizer(self._reader.tokenizer, prompt.tokens, parameters.skip_special_tokens)
             text = OutputText(detokenizer, parameters.stop or (), keep, parameters.min_tokens)
             request.watcher = text.push if streams or parameters.stop else None
@@ -85,6 +89,23 @@ class Generation:
         return RequestOutput(
             name, prompt.text, prompt.tokens.tolist(), scores, completions, True, first.cached_tokens or 0
         )
+
+    def beam_output(self, search: BeamSearch, asked: BeamSearchParams) -> BeamSearchOutput:
+        sequences, tokenizer = [], self._reader.tokenizer
+        for beam in search.result():
+            tokens = beam.tokens[: -1 if beam.ended and not asked.include_stop_str_in_output else None].tolist()
+            reason = "stop" if beam.ended else "error" if search.failed else "length"
+            text, scores = tokenizer.decode(tokens, skip_special_tokens=False), [*map(self._logprobs, beam.history)]
+            end = int(beam.tokens[-1]) if beam.ended else None
+            sequences.append(BeamSearchSequence(tokens, scores, beam.logprob, text, reason, end))
+        return BeamSearchOutput(sequences)
+
+    @functools.cached_property
+    def _grammars(self) -> Any:
+        """Made on first use, since it indexes the whole vocabulary."""
+        from fusee.runtime.grammar import Grammars
+
+        return Grammars(self._reader.tokenizer, self._reader.vocabulary, self._end_tokens)
 
     def _completion(self, index: int, choice: Choice) -> CompletionOutput:
         request, tokens = choice.request, self.settle(choice)
@@ -118,6 +139,7 @@ class Generation:
             bad_words=tuple({tuple(word) for word in words if word and max(word) < self._token_limit}),
             min_tokens=parameters.min_tokens,
             end_tokens=ends if parameters.min_tokens else frozenset(),
+            masked=parameters.structured_outputs is not None,
         )
         if shaping.allowed is not None and shaping.allowed <= shaping.barred(()):
             raise RequestError("allowed_token_ids leaves no token to sample, given bad_words and min_tokens.")

@@ -1,5 +1,6 @@
 """vLLM's offline interface."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -17,8 +18,10 @@ from fusee.generation import Generation
 from fusee.inputs.chat import Conversation, render_chat
 from fusee.inputs.prompts import Prompt, PromptType
 from fusee.inputs.tokenizer import transformers_tokenizer
-from fusee.outputs import RequestOutput
-from fusee.sampling_params import SamplingParams
+from fusee.outputs import BeamSearchOutput, RequestOutput
+from fusee.runtime.beam_search import BeamSearch
+from fusee.runtime.request import Request
+from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
 Parameters: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -46,10 +49,33 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt. If any prompt is refused, none is run."""
         vllm_arguments.CALL.screen(others)
-        listed: list[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else _listed(prompts)
-        if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
-            listed = [listed]
-        return self._run(self._reader.read(listed), sampling_params, use_tqdm)
+        return self._run(self._reader.read(_listed(prompts)), sampling_params, use_tqdm)
+
+    def beam_search(
+        self, prompts: Iterable[PromptType], params: BeamSearchParams, *, use_tqdm: Progress = False, **others: Any
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` likeliest continuations that the search finds for each prompt."""
+        vllm_arguments.CALL.screen(others)
+        if not isinstance(params, BeamSearchParams) or self.settings.logprobs_mode != "raw_logprobs":
+            raise RequestError("beam_search needs fusee's BeamSearchParams, and the default logprobs_mode.")
+        engine, longest = self.engine, self._reader.max_model_len
+        searches = [
+            BeamSearch(
+                tokens, params, min(len(tokens) + params.max_tokens, longest), engine.end_tokens, engine.token_limit
+            )
+            for _, tokens in self._reader.read(_listed(prompts))
+        ]
+        together = max(engine.runner.capacity.max_sequences // params.beam_width, 1)  # so that their pages stay cached
+        with _progress(use_tqdm, len(searches)) as advance:
+            for first in range(0, len(searches), together):
+                going = searches[first : first + together]
+                while going := [search for search in going if search.begin_round()]:
+                    with self._running([request for search in going for request in search.requests]):
+                        for search in going:
+                            self._finish(search.requests)
+                            search.end_round()
+                advance(min(together, len(searches) - first))
+        return [self._generation.beam_output(search, params) for search in searches]
 
     def chat(
         self,
@@ -87,8 +113,7 @@ class LLM:
         if checked.parameters.n > 1:
             raise RequestError("stream gives one text, so n must be 1.")
         (choice,), given_out, finished = self._generation.begin(read, checked, streams=True), 0, False
-        try:
-            self.engine.add([choice.request])
+        with self._running([choice.request]):
             while not finished:
                 self.engine.step()
                 if finished := self.engine.is_finished(choice.request):
@@ -96,12 +121,8 @@ class LLM:
                 pieces = choice.text.pieces[given_out:]
                 given_out += len(pieces)
                 yield from filter(None, pieces)
-        finally:
-            self.engine.abort([choice.request])
         if choice.request.finish_reason == "error":
-            raise EngineError(
-                "No token could be sampled: the logits were not finite. If its dtype is float16, try bfloat16."
-            )
+            raise EngineError("No token could be sampled: the logits were not finite, or all were barred.")
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no parameters uses: the model's own, unless `generation_config` is "vllm"."""
@@ -144,28 +165,42 @@ class LLM:
         groups = [
             self._generation.begin(prompt, checked[id(each)]) for prompt, each in zip(prompts, parameters, strict=True)
         ]
-        requests = [choice.request for choices in groups for choice in choices]
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = make_bar(total=len(prompts), desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
         outputs = []
-        try:
-            self.engine.add(requests)
+        requests = [choice.request for choices in groups for choice in choices]
+        with _progress(use_tqdm, len(prompts)) as advance, self._running(requests):
             # Requests start in order, so most outputs are put together while the card works on later ones.
             for prompt, choices in zip(prompts, groups, strict=True):
-                for choice in choices:
-                    while not self.engine.is_finished(choice.request):
-                        self.engine.step()
+                self._finish(choice.request for choice in choices)
                 outputs.append(self._generation.output(prompt, choices))
-                if bar is not None:
-                    bar.update()
+                advance(1)
+        return outputs
+
+    @contextlib.contextmanager
+    def _running(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            self.engine.add(requests)
+            yield
         finally:
             self.engine.abort(requests)
-            if bar is not None:
-                bar.close()
-        return outputs
+
+    def _finish(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            while not self.engine.is_finished(request):
+                self.engine.step()
+
+
+@contextlib.contextmanager
+def _progress(use_tqdm: Progress, total: int) -> Iterator[Callable[[int], object]]:
+    if not use_tqdm:
+        yield int
+        return
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    with contextlib.closing(make_bar(total=total, desc="Processed prompts", dynamic_ncols=True)) as bar:
+        yield bar.update
 
 
 def _listed(prompts: object) -> list[Any]:
     if not isinstance(prompts, Iterable):
         raise RequestError(f"prompts must be a prompt or a list of them, not {prompts!r:.60}.")
-    return list(prompts)
+    listed = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed  # one prompt may be bare token ids

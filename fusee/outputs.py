@@ -38,3 +38,18 @@ class RequestOutput:
     lora_request: None = None
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # with the prompt
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str  # of all its tokens, special ones too
+    finish_reason: str
+    stop_reason: int | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first

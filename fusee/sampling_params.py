@@ -9,7 +9,7 @@ from typing import Any
 from fusee import vllm_arguments
 from fusee.errors import RequestError, check_integer
 
-MOST_CHOICES = 16384
+MOST_CHOICES, WIDEST_BEAM = 16384, 1024
 MOST_STRINGS, LONGEST_STRING = 1024, 4096  # of stop strings, and of bad words
 # name, least, most. A temperature or a penalty past these would in the end overflow fp32.
 RANGES = (
@@ -29,6 +29,43 @@ INTEGERS = (
     ("logprobs", -1, None),
     ("prompt_logprobs", -1, None),
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class StructuredOutputsParams:
+    """What the output must match: exactly one of the first five."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON Schema
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False  # in JSON, allow none that is optional
+
+    def __post_init__(self) -> None:
+        kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
+        if sum(each is not None for each in kinds) != 1:
+            raise RequestError("structured_outputs needs exactly one of json, regex, choice, grammar and json_object.")
+        choices = [""] if self.choice is None else self.choice
+        if not isinstance(choices, list | tuple) or not choices or not all(isinstance(each, str) for each in choices):
+            raise RequestError(f"choice must be a list of at least one string, not {self.choice!r:.60}.")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise RequestError("regex and grammar must be strings.")
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # no effect, as in vLLM: beams are ranked by the model's own log-probabilities
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False  # keep the end token among a beam's tokens
+
+    def __post_init__(self) -> None:
+        check_integer(RequestError, "beam_width", self.beam_width, 1, WIDEST_BEAM)
+        check_integer(RequestError, "max_tokens", self.max_tokens, 1)
+        _check_number("length_penalty", self.length_penalty, -10, 10)
 
 
 @dataclasses.dataclass(init=False, slots=True)  # with slots, assigning an unsupported parameter fails too
@@ -56,6 +93,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __init__(self, **given: Any) -> None:
         for field in dataclasses.fields(self):
@@ -84,6 +122,10 @@ class SamplingParams:
         for name in ("allowed_token_ids", "stop_token_ids"):
             if not isinstance(getattr(self, name), list | tuple | set | frozenset | range | None):
                 raise RequestError(f"{name} must be a list of token ids, not {getattr(self, name)!r:.60}.")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError("structured_outputs must be a fusee.sampling_params.StructuredOutputsParams.")
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise RequestError("structured_outputs decides where the text ends, so ignore_eos and min_tokens cannot.")
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
 

@@ -85,7 +85,6 @@ SAMPLING = Unimplemented(
             "detokenize": (True,),
             "logits_processors": ([],),
             "spaces_between_special_tokens": (True,),
-            "structured_outputs": (),
             "truncate_prompt_tokens": (),
         }
     ),
@@ -94,7 +93,7 @@ SAMPLING = Unimplemented(
 CALL = Unimplemented(
     "LLM",
     RequestError,
-    frozenset({"priority"}),
+    frozenset({"concurrency_limit", "priority"}),
     MappingProxyType(
         {
             "chat_template_content_format": ("auto", "string"),

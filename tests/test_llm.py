@@ -165,7 +165,7 @@ def test_harmless_vllm_arguments_cost_one_log_line(tiny_llama, caplog):
 def test_an_interrupt_leaves_no_unwritten_page_in_the_prefix_cache(llm, tiny_llama):
     prompt = list(range(100, 230))
     with (
-        mock.patch.object(llm.engine.runner, "launch", side_effect=KeyboardInterrupt),
+        mock.patch.object(llm.engine.runner, "run_body", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         tokens(llm, prompt)

@@ -1,4 +1,4 @@
-"""Penalties, biases, min-p, top-k and top-p, for the rows that ask for any.
+"""Masks, biases, penalties, min-p, top-k and top-p, for the rows that ask for any.
 
 Each of the last three keeps the tokens from some logit up. So the result is the adjusted logits and one cutoff,
 which a bisection finds with no sort. Tokens that tie at the cutoff are all kept.
@@ -12,7 +12,16 @@ import triton.language as tl
 
 from fusee.kernels.instructions import Bucket, Instruction, launch, power_of_two
 from fusee.kernels.ordering import start_next_launch, wait_for_inputs
-from fusee.kernels.step_inputs import SAMPLE_SEATS, SHAPING, TEMPERATURES, TOKEN_LIMIT, seat_biases, seat_counts
+from fusee.kernels.step_inputs import (
+    SAMPLE_SEATS,
+    SHAPING,
+    TEMPERATURES,
+    TOKEN_LIMIT,
+    sample_masks,
+    seat_biases,
+    seat_counts,
+    shaping_state,
+)
 from fusee.kernels.values import SAMPLES, Operand, Step, Value
 
 EXTRA_COLUMNS = 4  # after a row's logits: its cutoff, and padding that keeps rows aligned
@@ -28,8 +37,11 @@ class ShapeLogits(NamedTuple):
         width = logits.shape[1]
         result = logits.new_empty(len(logits), width + EXTRA_COLUMNS)
         for row in step[SHAPING][:, 0].nonzero().flatten().tolist():
-            _, biased, repetition, presence, frequency, *truncation = step[SHAPING][row].tolist()
+            kind, biased, repetition, presence, frequency, *truncation = step[SHAPING][row].tolist()
             seat, scores = int(step[SAMPLE_SEATS][row]), logits[row, :limit]
+            if kind > 1:
+                bits = step[sample_masks(width)][row, :, None] >> torch.arange(32, dtype=torch.int32)
+                scores = scores.where(bits.flatten()[:limit] & 1 == 1, -torch.inf)
             if biased:
                 scores = scores + step[seat_biases(width)][seat, :limit]
             if (repetition, presence, frequency) != (1, 0, 0):
@@ -44,7 +56,7 @@ class ShapeLogits(NamedTuple):
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
         width = self.logits.width
-        state, block = (seat_biases(width), seat_counts(width)), min(max(power_of_two(width), 512), 16384)
+        state, block = shaping_state(width), min(max(power_of_two(width), 512), 16384)
         arguments = self.logits, SHAPING, TEMPERATURES, SAMPLE_SEATS, TOKEN_LIMIT, *state, output
         constants = {"VOCABULARY": width, "STRIDE": output.width, "BLOCK": block}
         return [launch(shape_logits, bucket, (bucket.sizes[SAMPLES],), arguments, min(block // 512, 16), **constants)]
@@ -99,7 +111,7 @@ def bisect(scores, low, top, temperature, need, VOCABULARY: tl.constexpr, BLOCK:
 
 @triton.jit
 def shape_logits(
-    logits, shaping, temperatures, seats, token_limit, biases, counts, output,
+    logits, shaping, temperatures, seats, token_limit, biases, counts, masks, output,
     VOCABULARY: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_next_launch(PDL)
@@ -110,12 +122,15 @@ def shape_logits(
     if active:
         repetition, presence, frequency = tl.load(asked + 2), tl.load(asked + 3), tl.load(asked + 4)
         biased, penalized = tl.load(asked + 1) > 0, (repetition != 1) | (presence != 0) | (frequency != 0)
-        scores, limit = output + row * STRIDE, tl.load(token_limit)
+        scores, limit, masked = output + row * STRIDE, tl.load(token_limit), tl.load(asked) > 1
         tops, bottoms = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), float("inf"), tl.float32)
         for first in range(0, VOCABULARY, BLOCK):
             tokens = first + tl.arange(0, BLOCK)
             inside = tokens < VOCABULARY
             some = tl.load(logits + row * VOCABULARY + tokens, inside, 0.0)
+            if masked:
+                words = tl.load(masks + row * ((VOCABULARY + 31) // 32) + tokens // 32, inside, 0)
+                some = tl.where((words >> (tokens % 32)) & 1 == 1, some, float("-inf"))
             if biased:
                 some += tl.load(biases + seat * VOCABULARY + tokens, inside, 0.0)
             if penalized:

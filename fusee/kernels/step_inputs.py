@@ -21,8 +21,8 @@ SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
 TEMPERATURES = Value("temperatures", (SAMPLES,), torch.float32)
 NOISE_KEYS = Value("noise_keys", (SAMPLES, 2), torch.int32)
 TOKEN_LIMIT = Value("token_limit", (1,), torch.int32)  # ids from here on are padding
-# A row is all zero, or: 1, whether the seat has biases, the repetition, presence and frequency penalties,
-# log(min_p), top_k or 0, top_p.
+# A row is all zero, or: 1 (2 with a mask), whether the seat has biases, the repetition, presence and frequency
+# penalties, log(min_p), top_k or 0, top_p.
 SHAPING = Value("shaping", (SAMPLES, 8), torch.float32)
 
 SAMPLED = Value("sampled", (SAMPLES,), torch.int32)  # -1 where the logits were not finite
@@ -42,6 +42,16 @@ def seat_biases(vocabulary: int) -> Value:
 def seat_counts(vocabulary: int) -> Value:
     """By seat: twice a token's count in the output, plus 1 if it is in the prompt. Valid only with penalties."""
     return Value("seat_counts", (ANY, vocabulary), torch.int32)
+
+
+def sample_masks(vocabulary: int) -> Value:
+    """By sampled row, one bit a token: whether a grammar allows it."""
+    return Value("sample_masks", (ANY, -(-vocabulary // 32)), torch.int32)
+
+
+def shaping_state(vocabulary: int) -> tuple[Value, ...]:
+    """Each has one row for each request that can run."""
+    return seat_biases(vocabulary), seat_counts(vocabulary), sample_masks(vocabulary)
 
 
 def tile_bounds(tokens: int, max_sequences: int, decode_only: bool) -> tuple[int, int]:

@@ -30,20 +30,23 @@ class ReferenceExecutor:
                 self._dead_after[last_use[output.name]].append(output.name)
 
     @torch.inference_mode()
-    def run(self, inputs: Mapping[str, np.ndarray]) -> Outcome:
-        program = self._program
+    def run_body(self, inputs: Mapping[str, np.ndarray]) -> Step:
         sizes = {TOKENS: inputs[POSITIONS.name].size, SAMPLES: inputs[SAMPLE_ROWS.name].size}
         step = Step({**self._tensors, **{name: torch.from_numpy(array) for name, array in inputs.items()}}, sizes)
-        for statement, dead in zip(program.body, self._dead_after, strict=True):
+        for statement, dead in zip(self._program.body, self._dead_after, strict=True):
             _execute(statement, step)
             for name in dead:
                 del step.tensors[name]
-        logits_of = functools.partial(self._logits_of, step)
-        if not sizes[SAMPLES]:
-            return Outcome(torch.empty(0, dtype=torch.int32), torch.empty(0, program.logits.width), logits_of)
-        for statement in program.tail:
+        return step
+
+    @torch.inference_mode()
+    def run_tail(self, step: Step) -> Outcome:
+        logits, logits_of = self._program.logits, functools.partial(self._logits_of, step)
+        if not step.sizes[SAMPLES]:
+            return Outcome(torch.empty(0, dtype=torch.int32), torch.empty(0, logits.width), logits_of)
+        for statement in self._program.tail:
             _execute(statement, step)
-        return Outcome(step[SAMPLED], step[program.logits][0], logits_of)
+        return Outcome(step[SAMPLED], step[logits][0], logits_of)
 
     @torch.inference_mode()
     def _logits_of(self, body: Step, rows: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from fusee.runtime.request import Request
 from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.scheduler import Batch, Scheduler
 from fusee.runtime.scores import Scoring, plan_scoring, record_prompt_scores, record_scores
-from fusee.runtime.step_builder import build_step, row_edits
+from fusee.runtime.step_builder import build_step, grammar_masks, row_edits
 
 
 class Launched(NamedTuple):
@@ -43,15 +43,14 @@ class Engine:
     def step(self) -> None:
         with self._exclusive() as scheduler:
             earlier, self._in_flight = self._in_flight, None
-            if earlier and scheduler.reading_output:
-                self._record(scheduler, earlier)
-                earlier = None
             if batch := scheduler.schedule():
-                inputs = build_step(scheduler, batch, self.token_limit)
                 scoring = plan_scoring(scheduler, batch, self._normalize)
-                self._in_flight = Launched(
-                    batch, scoring, self.runner.launch(inputs, row_edits(scheduler, batch), scoring)
-                )
+                self.runner.run_body(build_step(scheduler, batch, self.token_limit), scheduler.pages.take_copies())
+                if earlier and scheduler.reading_output:  # then the host's work on those tokens overlaps this body
+                    self._record(scheduler, earlier)
+                    earlier = None
+                wait = self.runner.run_tail(row_edits(scheduler, batch), grammar_masks(scheduler, batch), scoring)
+                self._in_flight = Launched(batch, scoring, wait)
             if earlier:
                 self._record(scheduler, earlier)
 
@@ -93,7 +92,7 @@ class Engine:
     def _record(self, scheduler: Scheduler, launched: Launched) -> None:
         result = launched.wait()
         if result.scores:
-            record_scores(scheduler, launched.batch, result.tokens, result.scores)
+            record_scores(scheduler, launched.batch, result.scores)
         if launched.scoring and result.prompt_scores:
             record_prompt_scores(launched.scoring, result.prompt_scores)
         self._unfinished.difference_update(scheduler.record(launched.batch, result.tokens))

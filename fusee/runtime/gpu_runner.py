@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from fusee.program.plan_executor import Action, PlanExecutor
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
 from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
-from fusee.runtime.runner import StepResult, allocate_state, apply_edits, score_step, seat_bytes
+from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
 from fusee.runtime.scores import Scoring
 from fusee.runtime.shaping import RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
@@ -43,18 +44,23 @@ class GpuRunner:
                 raise CapacityError(f"The GPU ran out of memory while the engine started: {summary(error)}") from None
             raise
 
-    def launch(
-        self, inputs: Mapping[str, np.ndarray], edits: Sequence[RowEdit], scoring: Scoring | None
-    ) -> Callable[[], StepResult]:
-        executor, samples = self._executor, inputs[SAMPLE_ROWS.name].size
-        host_inputs, host_tokens, done = next(self._turns)
-        buckets, length = executor.pack(inputs, host_inputs.numpy())
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+        host_inputs, *turn = next(self._turns)
+        (body, *tails), length = self._executor.pack(inputs, host_inputs.numpy())
         with torch.cuda.stream(self._stream):
-            apply_edits(self.tensors, edits)
-            executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
-            for bucket in buckets:
-                for action in self._actions[bucket]:
-                    action()
+            copy_pages(self.tensors, page_copies)
+            self._executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
+            self._run(body)
+        self._begun: tuple[Any, ...] = tails, inputs[SAMPLE_ROWS.name].size, *turn
+
+    def run_tail(
+        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+    ) -> Callable[[], StepResult]:
+        executor, (tails, samples, host_tokens, done) = self._executor, self._begun
+        with torch.cuda.stream(self._stream):
+            apply_edits(self.tensors, edits, masks)
+            for tail in tails:
+                self._run(tail)
             host_tokens.copy_(executor.sampled, non_blocking=True)
             scored: Sequence[Sequence[torch.Tensor]] = ()
             if scoring:
@@ -84,9 +90,12 @@ class GpuRunner:
             release_blas_workspaces()
             torch.cuda.empty_cache()
 
-    def _logits_of(self, rows: torch.Tensor) -> torch.Tensor:
-        for action in self._actions[self._executor.aim_tail(rows)]:
+    def _run(self, bucket: BodyBucket | int) -> None:
+        for action in self._actions[bucket]:
             action()
+
+    def _logits_of(self, rows: torch.Tensor) -> torch.Tensor:
+        self._run(self._executor.aim_tail(rows))
         return self._executor.logits[: len(rows)]
 
     def _allocate(self, program: Program, plan: Plan, settings: Settings) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fusee.runtime.shaping import Shaping
+
+if TYPE_CHECKING:
+    from fusee.runtime.grammar import Constraint
 
 
 class Scores(NamedTuple):
@@ -29,6 +32,8 @@ class Request:
     shaping: Shaping | None = None
     stop_tokens: frozenset[int] = frozenset()
     watcher: Callable[[int], bool] | None = None  # told each token that is not an end token; True stops the request
+    constraint: "Constraint | None" = None
+    forks: bool = False  # it continues another request by one token, and others will continue it
 
     prompt_length: int = field(init=False)
     seat: int | None = None  # its row in the scheduler's arrays, while it runs

@@ -6,12 +6,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from fusee.kernels.step_inputs import LAST_SAMPLED, seat_biases, seat_counts
+from fusee.kernels.step_inputs import LAST_SAMPLED, sample_masks, shaping_state
 from fusee.kernels.values import ANY
 from fusee.program.program import Program
 from fusee.runtime.page_tables import Capacity
 from fusee.runtime.scores import Scoring, score
 from fusee.runtime.shaping import RowEdit
+
+CACHE = "whole_cache"  # all storages as one tensor
+COPIED_BYTES = 2**27
 
 
 class StepResult(NamedTuple):
@@ -23,10 +26,13 @@ class StepResult(NamedTuple):
 class Runner(Protocol):
     capacity: Capacity
 
-    def launch(
-        self, inputs: Mapping[str, np.ndarray], edits: Sequence[RowEdit], scoring: Scoring | None
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+        """Start a step. Pages are first copied, each (from, to)."""
+
+    def run_tail(
+        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
     ) -> Callable[[], StepResult]:
-        """Start a step, and return a call that waits for it. At most two steps may be unwaited."""
+        """Go on with the step, and return a call that waits for it. At most two steps may be unwaited."""
 
     def drain(self) -> None:
         """Wait for whatever was launched."""
@@ -37,24 +43,33 @@ class Runner(Protocol):
 
 def allocate_state(program: Program, pages: int, device: torch.device) -> dict[str, torch.Tensor]:
     """The tensors that steps hand to each other. None is cleared: nothing unwritten decides a result."""
-    rows = dict.fromkeys(program.storages, pages)
-    rows |= dict.fromkeys((seat_biases(program.logits.width), seat_counts(program.logits.width)), program.max_sequences)
-    state = {
-        each.name: torch.empty(each.sized({ANY: count}), dtype=each.dtype, device=device)
-        for each, count in rows.items()
-    }
+    first = program.storages[0]
+    cache = torch.empty(len(program.storages), *first.sized({ANY: pages}), dtype=first.dtype, device=device)
+    state = {CACHE: cache, **{each.name: part for each, part in zip(program.storages, cache, strict=True)}}
+    for each in shaping_state(program.logits.width):
+        state[each.name] = torch.empty(each.sized({ANY: program.max_sequences}), dtype=each.dtype, device=device)
     return state | {LAST_SAMPLED.name: torch.zeros(program.max_sequences, dtype=torch.int32, device=device)}
 
 
 def seat_bytes(program: Program) -> int:
-    width = program.logits.width
-    return sum(each.bytes({ANY: program.max_sequences}) for each in (seat_biases(width), seat_counts(width)))
+    return sum(each.bytes({ANY: program.max_sequences}) for each in shaping_state(program.logits.width))
 
 
-def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit]) -> None:
+def copy_pages(tensors: Mapping[str, torch.Tensor], copies: Sequence[tuple[int, int]]) -> None:
+    """In order, since a page may be given out again once it has been read; and a few at a time, to bound the memory."""
+    if copies:
+        pages = tensors[CACHE].flatten(2).view(torch.int64)  # [storages, pages, ...]; wide elements copy faster
+        for some in upload(np.array(copies), pages.device).split(max(COPIED_BYTES // pages[:, 0].nbytes, 1)):
+            pages[:, some[:, 1]] = pages[:, some[:, 0]]
+
+
+def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit], masks: np.ndarray | None) -> None:
     for name, seat, fill, tokens, values in edits:
         row = tensors[name][seat].fill_(fill)
         row.index_copy_(0, upload(tokens, row.device), upload(values, row.device))
+    if masks is not None:
+        rows = tensors[sample_masks(0).name][: len(masks)]
+        rows.copy_(upload(masks, rows.device)[:, : rows.shape[1]])
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

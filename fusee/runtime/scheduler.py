@@ -51,7 +51,7 @@ class Scheduler:
         self._watched = np.zeros(seats, bool)  # each of its tokens needs a look
         self.uncounted: set[int] = set()  # seats with penalties, whose tokens the device has not been told yet
         self.barred: dict[int, frozenset[int] | None] = {}  # seats whose biases may change: what the device now bars
-        self.reading_output: set[int] = set()  # seats for which no step can be prepared ahead
+        self.reading_output: set[int] = set()  # seats whose next token depends on the host seeing their last
 
     def schedule(self) -> Batch | None:
         seats, counts, preempted = self._continue_running()
@@ -84,9 +84,10 @@ class Scheduler:
         finished = []
         for index in np.flatnonzero(full | ended | self._watched[seats]).tolist():
             request, token = self.running[int(seats[index])], int(tokens[index])
-            if token < 0:
+            if token < 0 or (request.constraint and not request.constraint.accepts(token, ended[index])):
                 self.known[seats[index]] -= 1
                 request.finish_reason = "error"
+                del request.scores[self.known[seats[index]] - request.prompt_length :]
             elif (ended[index] and not request.ignore_eos) or token in request.stop_tokens:
                 request.finish_reason, request.end_token = "stop", token
             elif request.watcher and request.watcher(token):
@@ -148,7 +149,7 @@ class Scheduler:
         self.temperatures[seat], self.seeds[seat] = request.temperature, request.seed
         self.logprobs[seat] = -1 if request.logprobs is None else request.logprobs
         self.scores_prompt[seat] = request.lacks_prompt_scores
-        self._watched[seat] = bool(request.watcher or request.stop_tokens)
+        self._watched[seat] = bool(request.watcher or request.stop_tokens or request.constraint)
         self.shaping[seat] = request.shaping.row() if request.shaping else 0
         if request.shaping and request.shaping.penalized:
             self.uncounted.add(seat)
@@ -159,7 +160,7 @@ class Scheduler:
 
     def _unseat(self, seat: int) -> Request:
         """A token in flight is dropped. Its step may still write the freed pages, but before any later step does."""
-        self._publish(seat, int(self._computed[seat]))
+        self._publish(seat, int(self._computed[seat]), last=True)
         self.pages.release(seat)
         self._tickets[seat] += 1
         self._free_seats.append(seat)
@@ -170,5 +171,5 @@ class Scheduler:
         request.tokens, request.seat = self.tokens[seat, : self.known[seat]].copy(), None
         return request
 
-    def _publish(self, seat: int, computed: int) -> None:
-        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])])
+    def _publish(self, seat: int, computed: int, last: bool = False) -> None:
+        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])], last)

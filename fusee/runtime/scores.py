@@ -47,10 +47,10 @@ def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, normalize: bool)
     return ids, chosen, 1 + (values > chosen[:, :1]).sum(-1, dtype=torch.int32)
 
 
-def record_scores(scheduler: Scheduler, batch: Batch, sampled: np.ndarray, scores: Sequence[np.ndarray]) -> None:
+def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:
     for sample, seat in zip(*(each.tolist() for each in scheduler.current(batch)), strict=True):
         request = scheduler.running[seat]
-        if request.logprobs is not None and sampled[sample] >= 0:
+        if request.logprobs is not None:
             request.scores.append(_row(scores, sample, request.logprobs))
 
 

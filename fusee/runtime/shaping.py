@@ -19,6 +19,7 @@ class Shaping:
     bad_words: tuple[tuple[int, ...], ...] = ()  # a word's last token is barred after its others
     min_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()  # barred until there are `min_tokens`
+    masked: bool = False  # by a grammar
 
     @property
     def penalized(self) -> bool:
@@ -30,13 +31,13 @@ class Shaping:
 
     @property
     def reads_output(self) -> bool:
-        """Whether a step cannot be prepared before the token of the one before it is known."""
-        return any(len(word) > 1 for word in self.bad_words)
+        """Whether the host must know one token before the next can be sampled."""
+        return self.masked or any(len(word) > 1 for word in self.bad_words)
 
     def row(self) -> tuple[float, ...]:
         """As `SHAPING` in `kernels/step_inputs.py`."""
         log_min_p = math.log(self.min_p) if self.min_p else -math.inf
-        return 1, self.biased, *self.penalties, log_min_p, self.top_k, self.top_p
+        return 1 + self.masked, self.biased, *self.penalties, log_min_p, self.top_k, self.top_p
 
     def barred(self, output: np.ndarray | Sequence[int]) -> frozenset[int]:
         """The tokens that may not follow this output."""

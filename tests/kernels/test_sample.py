@@ -23,6 +23,7 @@ def sampling_case(logits, temperatures, shapings=(), limit=None):
     case.given(
         fields.seat_biases(vocabulary), torch.randn(rows, vocabulary).where(torch.rand(vocabulary) < 0.8, -torch.inf)
     )
+    case.given(fields.sample_masks(vocabulary), torch.randint(-(2**31), 2**31, (rows, -(-vocabulary // 32))))
     logits = case.given(Value("logits", (1, SAMPLES, vocabulary), torch.float32), logits[None])
     shaped = Value("shaped", (SAMPLES, vocabulary + EXTRA_COLUMNS), torch.float32)
     case.given(
@@ -41,6 +42,7 @@ SHAPINGS = [
     Shaping(min_p=0.5, top_k=100),
     Shaping(penalties=(1.7, 0.5, -0.3), biases={0: 0}, top_p=0.8),
     Shaping(biases={0: 0}, top_k=290),
+    Shaping(masked=True, top_p=0.7),
     None,
 ]
 

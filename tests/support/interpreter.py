@@ -46,11 +46,15 @@ class InterpretedPlan:
         self.executor = PlanExecutor(program, plan_program(program, SMALL_CARD), interpret, CPU)
         self.executor.attach(tensors)
 
-    def run(self, inputs):
-        buckets, _ = self.executor.pack(inputs, self.executor.inputs.numpy())
-        for bucket in buckets:
-            self.run_bucket(bucket)
-        samples = inputs[SAMPLE_ROWS.name].size
+    def run_body(self, inputs):
+        (body, *tails), _ = self.executor.pack(inputs, self.executor.inputs.numpy())
+        self.run_bucket(body)
+        return tails, inputs[SAMPLE_ROWS.name].size
+
+    def run_tail(self, begun):
+        tails, samples = begun
+        for tail in tails:
+            self.run_bucket(tail)
         return Outcome(self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone(), self.logits_of)
 
     def logits_of(self, rows):
