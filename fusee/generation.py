@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from fusee.collector import collector_paused
 from fusee.config import Settings
 from fusee.errors import RequestError, check_integer
 from fusee.inputs.detokenizer import Detokenizer
@@ -82,6 +83,7 @@ class Generation:
         text.finish(tokens[text.count : None if keeps_end_token or request.end_token is None else -1])
         return tokens
 
+    @collector_paused()
     def output(self, prompt: Prompt, choices: list[Choice]) -> RequestOutput:
         completions, first = [self._completion(*each) for each in enumerate(choices)], choices[0].request
         scores = None if first.prompt_logprobs is None else [None, *map(self._logprobs, first.prompt_scores)]
@@ -90,6 +92,7 @@ class Generation:
             name, prompt.text, prompt.tokens.tolist(), scores, completions, True, first.cached_tokens or 0
         )
 
+    @collector_paused()
     def beam_output(self, search: BeamSearch, asked: BeamSearchParams) -> BeamSearchOutput:
         sequences, tokenizer = [], self._reader.tokenizer
         for beam in search.result():

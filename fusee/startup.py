@@ -1,8 +1,5 @@
 """From settings to a running engine. This is where the cache, the compiler and the runtime meet."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +8,7 @@ from fusee.cache.codec import decode, encode
 from fusee.cache.entry import Entry
 from fusee.cache.keys import differences, program_key, tokenizer_key
 from fusee.cache.store import PROGRAM, TOKENIZER, Store
+from fusee.collector import collector_paused
 from fusee.config import Settings
 from fusee.inputs import tokenizer as tokenizing
 from fusee.inputs.prompts import PromptReader
@@ -77,15 +75,3 @@ def make_runner(program: Program, checkpoint: Checkpoint, settings: Settings) ->
     from fusee.runtime.gpu_runner import GpuRunner
 
     return GpuRunner(program, program.plan, checkpoint, settings)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A start makes many objects and little garbage, so collecting meanwhile only costs time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
