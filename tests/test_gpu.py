@@ -95,6 +95,7 @@ def test_engines_leave_nothing_behind(tiny_llama):
 
 def test_the_pool_fits_the_share_of_memory_and_errors_say_what_would(tmp_path):
     write_checkpoint(tmp_path, "llama", max_position_embeddings=2**20, num_hidden_layers=8, head_dim=128)
+    gc.collect()  # or what earlier tests left could be freed between the two readings below
     total = torch.cuda.mem_get_info()[1]
     with pytest.raises(CapacityError, match=r"does not fit.*gpu_memory_utilization"):
         LLM(tmp_path, gpu_memory_utilization=2**28 / total, max_model_len=64, **SMALL)

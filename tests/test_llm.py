@@ -7,11 +7,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 from fusee import LLM, SamplingParams
 from fusee.errors import CapacityError, EngineError, RequestError, SettingsError
 from tests.support.checkpoints import BEGIN
+from tests.support.interpreter import poison
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 SMALL = dict(dtype="float32", max_model_len=256, max_num_seqs=8, max_num_batched_tokens=64)
@@ -191,7 +191,7 @@ def test_logits_that_are_not_finite_end_only_their_request(tiny_llama):
     with LLM(tiny_llama, **SMALL) as llm:
         (expected,) = tokens(llm, [[1, 2]])
         broken = next(token for token in range(3, 99) if token not in expected)
-        next(each for name, each in llm.engine.runner.tensors.items() if "embed" in name)[broken] = torch.nan
+        poison(next(each for name, each in llm.engine.runner.tensors.items() if "embed" in name)[broken])
         bad, good = (each.outputs[0] for each in llm.generate([[broken], [1, 2]], GREEDY, use_tqdm=False))
     assert (bad.finish_reason, bad.token_ids, good.token_ids) == ("error", [], expected)
 

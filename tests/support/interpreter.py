@@ -86,5 +86,10 @@ def interpreted_runner(program, checkpoint, settings):
 def poison_cache(runner):
     for name, tensor in runner.tensors.items():
         if name.startswith("cache_"):
-            tensor.fill_(torch.nan)
-    runner.drain()
+            poison(tensor)
+
+
+def poison(tensor):
+    tensor.fill_(torch.nan)
+    if tensor.is_cuda:
+        torch.cuda.synchronize()  # the engine's stream does not wait for this one
