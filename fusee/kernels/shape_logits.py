@@ -56,10 +56,10 @@ class ShapeLogits(NamedTuple):
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
         width = self.logits.width
-        state, block = shaping_state(width), min(max(power_of_two(width), 512), 16384)
+        state, block = shaping_state(width), min(max(power_of_two(width), 512), 4096)
         arguments = self.logits, SHAPING, TEMPERATURES, SAMPLE_SEATS, TOKEN_LIMIT, *state, output
         constants = {"VOCABULARY": width, "STRIDE": output.width, "BLOCK": block}
-        return [launch(shape_logits, bucket, (bucket.sizes[SAMPLES],), arguments, min(block // 512, 16), **constants)]
+        return [launch(shape_logits, bucket, (bucket.sizes[SAMPLES],), arguments, block // 256, **constants)]
 
 
 def _cutoff(scores: torch.Tensor, temperature: float, log_min_p: float, top_k: float, top_p: float) -> float:
