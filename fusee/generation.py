@@ -108,7 +108,8 @@ class Generation:
         """Made on first use, since it indexes the whole vocabulary."""
         from fusee.runtime.grammar import Grammars
 
-        return Grammars(self._reader.tokenizer, self._reader.vocabulary, self._end_tokens)
+        tokenizer, vocabulary, _ = self._reader
+        return Grammars(tokenizer.backend.to_str(), tokenizer.id_limit, vocabulary, self._end_tokens)
 
     def _completion(self, index: int, choice: Choice) -> CompletionOutput:
         request, tokens = choice.request, self.settle(choice)

@@ -10,7 +10,6 @@ import llguidance.numpy
 import numpy as np
 
 from fusee.errors import RequestError
-from fusee.inputs.tokenizer import Tokenizer
 from fusee.sampling_params import StructuredOutputsParams
 
 LONGEST_GRAMMAR = 2**20  # characters
@@ -19,13 +18,13 @@ LONGEST_GRAMMAR = 2**20  # characters
 class Grammars:
     """The constraints of one engine."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
-        ends = sorted(each for each in end_tokens if 0 <= each < min(vocabulary, tokenizer.id_limit))
+    def __init__(self, tokenizer_json: str, id_limit: int, vocabulary: int, end_tokens: Collection[int]) -> None:
+        ends = sorted(each for each in end_tokens if 0 <= each < min(vocabulary, id_limit))
         try:
             if not ends:
                 raise ValueError("the model has no end token")
-            size = max(vocabulary, tokenizer.id_limit)
-            self._tokenizer = llguidance.LLTokenizer(tokenizer.backend.to_str(), size, ends)
+            size = max(vocabulary, id_limit)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, size, ends)
         except ValueError as error:
             raise RequestError(f"structured_outputs cannot be used with this tokenizer: {error}") from error
         self._threads = llguidance.LLExecutor()
