@@ -82,10 +82,25 @@ SAMPLING = Unimplemented(
     frozenset(),
     MappingProxyType(
         {
+            "allowed_token_ids": (),
+            "bad_words": ([],),
             "detokenize": (True,),
-            "logits_processors": ([],),
+            "frequency_penalty": (0,),
+            "include_stop_str_in_output": (False,),
+            "logit_bias": ({},),
+            "min_p": (0,),
+            "min_tokens": (0,),
+            "n": (1,),
+            "presence_penalty": (0,),
+            "prompt_logprobs": (),
+            "repetition_penalty": (1,),
+            "skip_special_tokens": (True,),
             "spaces_between_special_tokens": (True,),
-            "truncate_prompt_tokens": (),
+            "stop": ([],),
+            "stop_token_ids": ([],),
+            "structured_outputs": (),
+            "top_k": (0, -1),
+            "top_p": (1,),
         }
     ),
 )
@@ -93,7 +108,7 @@ SAMPLING = Unimplemented(
 CALL = Unimplemented(
     "LLM",
     RequestError,
-    frozenset({"concurrency_limit", "priority"}),
+    frozenset({"priority"}),
     MappingProxyType(
         {
             "chat_template_content_format": ("auto", "string"),
