@@ -1,6 +1,7 @@
 """The `fusee` command. Each subcommand imports what it needs, since imports are most of a warm start."""
 
 import argparse
+import atexit
 import contextlib
 import ctypes
 import dataclasses
@@ -45,7 +46,8 @@ def _generate(options: argparse.Namespace) -> None:
     from fusee.llm import LLM
 
     with LLM(**_given(options)) as llm:
-        gc.freeze()
+        gc.freeze()  # or the next collection would walk all that the start made
+        atexit.register(gc.unfreeze)  # Triton reports objects that outlive the interpreter as leaks
         gc.enable()
         as_chat = llm.has_chat_template and not options.raw
         prompt = [{"role": "user", "content": options.prompt}] if as_chat else options.prompt
