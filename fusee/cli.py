@@ -39,7 +39,12 @@ def _generate(options: argparse.Namespace) -> None:
     if not options.prompt:
         raise RequestError("The prompt is empty.")
     parameters = SamplingParams(
-        temperature=options.temperature, max_tokens=options.max_tokens, ignore_eos=options.ignore_eos
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        stop=options.stop,
+        max_tokens=options.max_tokens,
+        ignore_eos=options.ignore_eos,
     )
     threading.Thread(target=_wake_gpu).start()
     gc.disable()
@@ -139,6 +144,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--max-tokens", type=int, default=256, help="the most tokens to generate (default: 256)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    add("--top-k", type=int, help="sample among this many likeliest tokens")
+    add("--top-p", type=float, help="sample among the likeliest tokens that make up this share")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past the end token")
 
     add = _command(commands, "compile", _compile, "compile a model ahead of time")

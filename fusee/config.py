@@ -40,6 +40,7 @@ class Settings:
     trust_remote_code: bool = False
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
+    generation_config: str = "auto"
     artifact: str | os.PathLike[str] | None = None
     disable_pass: Sequence[str] = ()
 
@@ -67,5 +68,7 @@ class Settings:
         share = self.gpu_memory_utilization
         if not isinstance(share, Real) or not 0 < share <= 1:
             raise SettingsError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        if self.generation_config not in ("auto", "vllm"):
+            raise SettingsError(f"generation_config must be auto or vllm, not {self.generation_config!r}.")
         if self.logprobs_mode not in ("raw_logprobs", "raw_logits"):
             raise SettingsError(f"logprobs_mode must be raw_logprobs or raw_logits, not {self.logprobs_mode!r}.")

@@ -1,10 +1,9 @@
 """vLLM's offline interface."""
 
+import contextlib
 import dataclasses
 import functools
-import itertools
 import os
-import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -15,19 +14,18 @@ from tqdm.auto import tqdm
 from fusee import vllm_arguments
 from fusee.config import Settings
 from fusee.errors import EngineError, RequestError
+from fusee.generation import Generation
 from fusee.inputs.chat import Conversation, render_chat
-from fusee.inputs.detokenizer import Detokenizer
 from fusee.inputs.prompts import Prompt, PromptType
-from fusee.inputs.tokenizer import Tokenizer, transformers_tokenizer
-from fusee.outputs import CompletionOutput, Logprob, RequestOutput
-from fusee.runtime.request import Request, Scores
-from fusee.sampling_params import SamplingParams
+from fusee.inputs.tokenizer import transformers_tokenizer
+from fusee.outputs import BeamSearchOutput, RequestOutput
+from fusee.runtime.beam_search import BeamSearch
+from fusee.runtime.request import Request
+from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
 Parameters: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Progress: TypeAlias = bool | Callable[..., Any]
-
-COLDEST = 1e-5  # a lower temperature is greedy, as in vLLM
 
 
 class LLM:
@@ -37,11 +35,9 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader, self._folder = start(self.settings)
+        self.engine, self._reader, self._checkpoint = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
-        self._seeds = random.Random(self.settings.seed)
-        self._request_ids = itertools.count()
-        self._token_text = functools.cache(functools.partial(_token_text, self._reader.tokenizer))
+        self._generation = Generation(self.settings, self._reader, self.engine)
 
     def generate(
         self,
@@ -53,10 +49,33 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt. If any prompt is refused, none is run."""
         vllm_arguments.CALL.screen(others)
-        listed: list[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else _listed(prompts)
-        if listed and isinstance(listed[0], Integral):  # one prompt, as token ids
-            listed = [listed]
-        return self._run(self._reader.read(listed), sampling_params, use_tqdm)
+        return self._run(self._reader.read(_listed(prompts)), sampling_params, use_tqdm)
+
+    def beam_search(
+        self, prompts: Iterable[PromptType], params: BeamSearchParams, *, use_tqdm: Progress = False, **others: Any
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` likeliest continuations that the search finds for each prompt."""
+        vllm_arguments.CALL.screen(others)
+        if not isinstance(params, BeamSearchParams) or self.settings.logprobs_mode != "raw_logprobs":
+            raise RequestError("beam_search needs fusee's BeamSearchParams, and the default logprobs_mode.")
+        engine, longest = self.engine, self._reader.max_model_len
+        searches = [
+            BeamSearch(
+                tokens, params, min(len(tokens) + params.max_tokens, longest), engine.end_tokens, engine.token_limit
+            )
+            for _, tokens in self._reader.read(_listed(prompts))
+        ]
+        together = max(engine.runner.capacity.max_sequences // params.beam_width, 1)  # so that their pages stay cached
+        with _progress(use_tqdm, len(searches)) as advance:
+            for first in range(0, len(searches), together):
+                going = searches[first : first + together]
+                while going := [search for search in going if search.begin_round()]:
+                    with self._running([request for search in going for request in search.requests]):
+                        for search in going:
+                            self._finish(search.requests)
+                            search.end_round()
+                advance(min(together, len(searches) - first))
+        return [self._generation.beam_output(search, params) for search in searches]
 
     def chat(
         self,
@@ -90,20 +109,26 @@ class LLM:
             (read,) = self._chat_prompts([given], None, {"add_generation_prompt": True})
         else:
             (read,) = self._reader.read([given])
-        request = self._request(read, sampling_params or SamplingParams())
-        detokenizer, count, finished = Detokenizer(self._reader.tokenizer, read.tokens.tolist()), 0, False
-        try:
-            self.engine.add([request])
+        checked = self._generation.check(sampling_params or self.get_default_sampling_params())
+        if checked.parameters.n > 1:
+            raise RequestError("stream gives one text, so n must be 1.")
+        (choice,), given_out, finished = self._generation.begin(read, checked, streams=True), 0, False
+        with self._running([choice.request]):
             while not finished:
                 self.engine.step()
-                tokens, finished = self.engine.generated(request, count)
-                count += len(tokens)
-                if text := detokenizer.push(_spoken(request, tokens) if finished else tokens, last=finished):
-                    yield text
-        finally:
-            self.engine.abort([request])
-        if request.finish_reason == "error":
-            raise EngineError("The model's logits were not finite. If its dtype is float16, try bfloat16.")
+                if finished := self.engine.is_finished(choice.request):
+                    self._generation.settle(choice)
+                pieces = choice.text.pieces[given_out:]
+                given_out += len(pieces)
+                yield from filter(None, pieces)
+        if choice.request.finish_reason == "error":
+            raise EngineError("No token could be sampled: the logits were not finite, or all were barred.")
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call with no parameters uses: the model's own, unless `generation_config` is "vllm"."""
+        return SamplingParams(
+            **(self._checkpoint.sampling_defaults if self.settings.generation_config == "auto" else {})
+        )
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model. The engine does not use it, so changing it has no effect."""
@@ -111,7 +136,7 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        return transformers_tokenizer(self._folder, bool(self.settings.trust_remote_code))
+        return transformers_tokenizer(self._checkpoint.folder, bool(self.settings.trust_remote_code))
 
     @property
     def has_chat_template(self) -> bool:
@@ -133,75 +158,49 @@ class LLM:
 
     def _run(self, prompts: list[Prompt], parameters: Parameters, use_tqdm: Progress) -> list[RequestOutput]:
         if not isinstance(parameters, Sequence):
-            parameters = [parameters or SamplingParams()] * len(prompts)
+            parameters = [parameters or self.get_default_sampling_params()] * len(prompts)
         if len(parameters) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(parameters)} sampling parameters.")
-        requests = [self._request(*pair) for pair in zip(prompts, parameters, strict=True)]
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = make_bar(total=len(requests), desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
+        checked = {key: self._generation.check(each) for key, each in {id(each): each for each in parameters}.items()}
+        groups = [
+            self._generation.begin(prompt, checked[id(each)]) for prompt, each in zip(prompts, parameters, strict=True)
+        ]
         outputs = []
-        try:
-            self.engine.add(requests)
+        requests = [choice.request for choices in groups for choice in choices]
+        with _progress(use_tqdm, len(prompts)) as advance, self._running(requests):
             # Requests start in order, so most outputs are put together while the card works on later ones.
-            for prompt, request in zip(prompts, requests, strict=True):
-                while request.finish_reason is None:
-                    self.engine.step()
-                outputs.append(self._output(prompt, request))
-                if bar is not None:
-                    bar.update()
-        finally:
-            self.engine.abort(requests)
-            if bar is not None:
-                bar.close()
+            for prompt, choices in zip(prompts, groups, strict=True):
+                self._finish(choice.request for choice in choices)
+                outputs.append(self._generation.output(prompt, choices))
+                advance(1)
         return outputs
 
-    def _request(self, prompt: Prompt, parameters: SamplingParams) -> Request:
-        if not isinstance(parameters, SamplingParams):
-            raise RequestError(f"sampling_params must be fusee's SamplingParams, not {parameters!r:.60}.")
-        parameters.check()
-        _, vocabulary, longest = self._reader
-        most = vocabulary if self.settings.max_logprobs == -1 else min(self.settings.max_logprobs, vocabulary)
-        logprobs = vocabulary if parameters.logprobs == -1 else parameters.logprobs
-        if logprobs is not None and logprobs > most:
-            raise RequestError(f"logprobs asks for {logprobs} tokens, and max_logprobs allows {most}.")
-        return Request(
-            prompt.tokens,
-            limit=min(len(prompt.tokens) + int(parameters.max_tokens or longest), longest),
-            temperature=parameters.temperature if parameters.temperature >= COLDEST else 0.0,
-            seed=self._seeds.getrandbits(64) if parameters.seed is None else int(parameters.seed) % 2**64,
-            ignore_eos=parameters.ignore_eos,
-            logprobs=logprobs,
-        )
+    @contextlib.contextmanager
+    def _running(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            self.engine.add(requests)
+            yield
+        finally:
+            self.engine.abort(requests)
 
-    def _output(self, prompt: Prompt, request: Request) -> RequestOutput:
-        tokenizer, prompt_tokens = self._reader.tokenizer, prompt.tokens.tolist()
-        tokens, _ = self.engine.generated(request, 0)
-        text = Detokenizer(tokenizer, prompt_tokens).push(_spoken(request, tokens), last=True)
-        completion = CompletionOutput(0, text, tokens, None, None, request.finish_reason)
-        if request.finish_reason == "stop" and tokens[-1] != tokenizer.special_token_id("eos_token"):
-            completion.stop_reason = tokens[-1]
-        if request.logprobs is not None:
-            completion.logprobs = [self._logprobs(scores) for scores in request.scores]
-            completion.cumulative_logprob = sum(float(scores.values[0]) for scores in request.scores)
-        name = str(next(self._request_ids))
-        return RequestOutput(name, prompt.text, prompt_tokens, None, [completion], True, request.cached_tokens or 0)
+    def _finish(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            while not self.engine.is_finished(request):
+                self.engine.step()
 
-    def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
-        ranks = [scores.rank, *range(1, len(scores.tokens))]
-        entries = zip(scores.tokens.tolist(), scores.values.tolist(), ranks, strict=True)
-        return {token: Logprob(value, rank, self._token_text(token)) for token, value, rank in entries}
+
+@contextlib.contextmanager
+def _progress(use_tqdm: Progress, total: int) -> Iterator[Callable[[int], object]]:
+    if not use_tqdm:
+        yield int
+        return
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    with contextlib.closing(make_bar(total=total, desc="Processed prompts", dynamic_ncols=True)) as bar:
+        yield bar.update
 
 
 def _listed(prompts: object) -> list[Any]:
     if not isinstance(prompts, Iterable):
         raise RequestError(f"prompts must be a prompt or a list of them, not {prompts!r:.60}.")
-    return list(prompts)
-
-
-def _spoken(request: Request, last_tokens: list[int]) -> list[int]:
-    """The end token counts among the output's ids, but is no part of its text."""
-    return last_tokens[:-1] if request.finish_reason == "stop" else last_tokens
-
-
-def _token_text(tokenizer: Tokenizer, token: int) -> str:
-    return tokenizer.decode([token], skip_special_tokens=False)
+    listed = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed  # one prompt may be bare token ids

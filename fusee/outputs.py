@@ -18,7 +18,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # for each position: the sampled token first, then the likeliest
     finish_reason: str | None = None  # "stop", "length", "abort", or "error" if the logits were not finite
-    stop_reason: int | str | None = None  # the end token, unless it is the tokenizer's own
+    stop_reason: int | str | None = None  # the stop string, or the end token unless it is the tokenizer's own
     lora_request: None = None
 
     def finished(self) -> bool:
@@ -30,7 +30,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None = None  # prompt tokens that the prefix cache supplied
@@ -38,3 +38,18 @@ class RequestOutput:
     lora_request: None = None
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # with the prompt
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str  # of all its tokens, special ones too
+    finish_reason: str
+    stop_reason: int | None = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first

@@ -82,25 +82,10 @@ SAMPLING = Unimplemented(
     frozenset(),
     MappingProxyType(
         {
-            "allowed_token_ids": (),
-            "bad_words": ([],),
             "detokenize": (True,),
-            "frequency_penalty": (0,),
-            "include_stop_str_in_output": (False,),
-            "logit_bias": ({},),
-            "min_p": (0,),
-            "min_tokens": (0,),
-            "n": (1,),
-            "presence_penalty": (0,),
-            "prompt_logprobs": (),
-            "repetition_penalty": (1,),
-            "skip_special_tokens": (True,),
+            "logits_processors": ([],),
             "spaces_between_special_tokens": (True,),
-            "stop": ([],),
-            "stop_token_ids": ([],),
-            "structured_outputs": (),
-            "top_k": (0, -1),
-            "top_p": (1,),
+            "truncate_prompt_tokens": (),
         }
     ),
 )
@@ -108,7 +93,7 @@ SAMPLING = Unimplemented(
 CALL = Unimplemented(
     "LLM",
     RequestError,
-    frozenset({"priority"}),
+    frozenset({"concurrency_limit", "priority"}),
     MappingProxyType(
         {
             "chat_template_content_format": ("auto", "string"),

@@ -7,12 +7,13 @@ from fusee.cache.artifact import REPORT, check_destination, write_artifact
 from fusee.cache.entry import check_replaceable, read_entry, read_manifest, write_folder
 from fusee.cache.keys import SOURCE, source_digest
 from fusee.cache.store import Store
+from fusee.collector import collector_paused
 from fusee.config import Settings
 from fusee.errors import ArtifactError, SettingsError
 from fusee.models.checkpoint import open_checkpoint
 from fusee.models.jobs import make_job
 from fusee.program.targets import named_target, require_gpu
-from fusee.startup import collector_paused, fetch_program, fetch_tokenizer
+from fusee.startup import fetch_program, fetch_tokenizer
 
 
 def compile_model(settings: Settings, output: Path | None, target_name: str | None, tune: bool) -> str:

@@ -125,10 +125,10 @@ def test_output_stops_at_the_models_length(llm):
 
 
 @pytest.mark.parametrize(
-    "bad", [dict(temperature=-1), dict(temperature=float("nan")), dict(max_tokens=0), dict(seed=1.5), dict(top_p=0.9)]
+    "bad", [dict(temperature=-1), dict(temperature=float("nan")), dict(max_tokens=0), dict(seed=1.5), dict(best_of=2)]
 )
 def test_bad_sampling_parameters_are_refused_by_name(bad):
-    assert SamplingParams(top_p=1.0, n=1, stop=None) == SamplingParams()
+    assert SamplingParams(detokenize=True, top_p=None) == SamplingParams()
     with pytest.raises(RequestError, match=next(iter(bad))):
         SamplingParams(**bad)
 
@@ -165,7 +165,7 @@ def test_harmless_vllm_arguments_cost_one_log_line(tiny_llama, caplog):
 def test_an_interrupt_leaves_no_unwritten_page_in_the_prefix_cache(llm, tiny_llama):
     prompt = list(range(100, 230))
     with (
-        mock.patch.object(llm.engine.runner, "launch", side_effect=KeyboardInterrupt),
+        mock.patch.object(llm.engine.runner, "run_body", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         tokens(llm, prompt)

@@ -15,6 +15,7 @@ from fusee.kernels.attention import Attention
 from fusee.kernels.feed import Feed
 from fusee.kernels.linear import Linear
 from fusee.kernels.sample import Sample
+from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.values import Step
 from fusee.program.plan_executor import Action
 from fusee.program.program import Program, Statement
@@ -101,7 +102,7 @@ def cases(program: Program, card: Card, rows: int, context: int, prefill: bool) 
     bucket, seen = bucket_for(program, rows, prefill), set()
     testbed = Testbed(program, card, bucket.tokens, context, prefill)
     for statement in program.body + program.tail:
-        if describe(statement) not in seen and not isinstance(statement.operation, Feed):
+        if describe(statement) not in seen and not isinstance(statement.operation, Feed | ShapeLogits):
             seen.add(describe(statement))
             yield Case(statement, testbed)
 

@@ -9,6 +9,8 @@ from fusee.kernels.attention import Attention
 from fusee.kernels.instructions import Bucket
 from fusee.kernels.linear import Linear
 from fusee.kernels.rowwise import Rowwise
+from fusee.kernels.sample import Sample
+from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.values import ANY, TOKENS, Value, values_in
 from fusee.program.plan_executor import as_bytes, bind
 from fusee.program.program import Statement
@@ -52,6 +54,8 @@ def work_of(statement: Statement, testbed: Testbed) -> Work:
     """Each operand is read once and the output written once. Of a table, only the rows looked up count."""
     output, sizes = statement.output, testbed.bucket.sizes
     operation: Any = statement.operation
+    if isinstance(operation, Sample | ShapeLogits):  # a testbed's requests are greedy, and ask for no shaping
+        return Work(operation.logits.bytes(sizes) if isinstance(operation, Sample) else 0, 0)
     rowwise = operation.prologue if isinstance(operation, Linear) else operation
     angles = operation.epilogue.angles if isinstance(operation, Linear) else getattr(operation, "angles", None)
     tables = {rowwise.source if isinstance(rowwise, Rowwise) and rowwise.picks else None, angles and angles.table}

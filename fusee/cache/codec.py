@@ -25,6 +25,7 @@ from fusee.kernels.linear_tiles import MatrixTile, VectorTile
 from fusee.kernels.rotary import Angles, Rotary
 from fusee.kernels.rowwise import RowForm, Rowwise
 from fusee.kernels.sample import Sample
+from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.values import Value
 from fusee.program.program import Binary, BodyBucket, Plan, Program, Statement
 from fusee.program.recipes import Concatenated, Constant, Paired, Stored
@@ -33,7 +34,7 @@ CLASSES: Mapping[str, Any] = MappingProxyType(
     {
         each.__name__: each
         for group in (
-            (Aten, Attention, Feed, Linear, Rotary, Rowwise, Sample),
+            (Aten, Attention, Feed, Linear, Rotary, Rowwise, Sample, ShapeLogits),
             (Angles, Epilogue, Expression, LayerCache, Size, Value),
             (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, VectorTile),
             (Binary, BodyBucket, Call, Kernel, Launch, Plan, Product, Program, Statement, Target),

@@ -20,6 +20,8 @@ def plan_arena(program: Program, instructions: Iterable[Instruction]) -> tuple[d
 
     statements, sizes = program.body + program.tail, {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
     last_use = {value.name: index for index, statement in enumerate(statements) for value in values_in(statement)}
+    # To score a prompt the tail runs again, so all that it reads stays to the end.
+    last_use |= {value.name: len(statements) for value in values_in(program.tail)}
     live: list[tuple[int, int, int]] = []  # offset, end, last use
     total = start
     for index, (output, _) in enumerate(statements):

@@ -11,10 +11,11 @@ from fusee.compiler import attention_tracer
 from fusee.errors import FuseeError, UnsupportedModelError, summary
 from fusee.kernels.feed import Feed
 from fusee.kernels.sample import Sample
+from fusee.kernels.shape_logits import EXTRA_COLUMNS, ShapeLogits
 from fusee.kernels.step_inputs import FED_TOKENS, POSITIONS, SAMPLE_ROWS, SAMPLED
 from fusee.kernels.values import SAMPLES, TOKENS, Value
 from fusee.models.module import Model, build_model
-from fusee.passes.graph import fused
+from fusee.passes.graph import fused, value_of
 from fusee.program.job import Job
 from fusee.program.recipes import Constant
 
@@ -92,5 +93,7 @@ def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
             copy.meta["recipe"] = model.recipes.get(target.removeprefix("model."))
             if isinstance(constant := exported.constants.get(target), torch.Tensor) and not constant.is_meta:
                 model.constants[target], copy.meta["recipe"] = constant, Constant(target)
-    graph.output(append(Sample(copies[output.args[0][0]]), SAMPLED))
+    logits = copies[output.args[0][0]]
+    shaped = Value("shaped_logits", (SAMPLES, value_of(logits).width + EXTRA_COLUMNS), torch.float32)
+    graph.output(append(Sample(logits, append(ShapeLogits(logits), shaped)), SAMPLED))
     return graph

@@ -17,6 +17,7 @@ class Tokenizer:
     backend: tokenizers.Tokenizer
     chat_templates: Mapping[str, str]  # by name: "default", and for some models "tool_use"
     special_tokens: Mapping[str, Any]  # "bos_token" and the like, which templates may use
+    id_limit: int  # one past the greatest id. Ids may have gaps, so this is not the vocabulary's size.
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         try:
@@ -47,14 +48,19 @@ class Tokenizer:
 
 
 def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    rest = [dict(tokenizer.chat_templates), dict(tokenizer.special_tokens), tokenizer.backend.encode_special_tokens]
+    rest = [
+        dict(tokenizer.chat_templates),
+        dict(tokenizer.special_tokens),
+        tokenizer.id_limit,
+        tokenizer.backend.encode_special_tokens,
+    ]
     return {"tokenizer.json": tokenizer.backend.to_str().encode(), "tokenizer_rest.json": json.dumps(rest).encode()}
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-    templates, special_tokens, backend.encode_special_tokens = json.loads(files["tokenizer_rest.json"])
-    return Tokenizer(backend, templates, special_tokens)
+    templates, special_tokens, id_limit, backend.encode_special_tokens = json.loads(files["tokenizer_rest.json"])
+    return Tokenizer(backend, templates, special_tokens, id_limit)
 
 
 def transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -77,4 +83,4 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     backend.no_padding()
     templates = resolved.chat_template or {}
     named = {"default": templates} if isinstance(templates, str) else templates
-    return Tokenizer(backend, named, resolved.special_tokens_map)
+    return Tokenizer(backend, named, resolved.special_tokens_map, max(backend.get_vocab().values()) + 1)

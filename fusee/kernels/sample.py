@@ -11,23 +11,38 @@ import triton.language as tl
 
 from fusee.kernels.instructions import Bucket, Instruction, blocks, launch, power_of_two, scratch
 from fusee.kernels.ordering import arrival_counters, arrives_last, start_next_launch, wait_for_inputs
-from fusee.kernels.step_inputs import LAST_SAMPLED, NOISE_KEYS, SAMPLE_SEATS, TEMPERATURES
+from fusee.kernels.step_inputs import (
+    LAST_SAMPLED,
+    NOISE_KEYS,
+    SAMPLE_SEATS,
+    SHAPING,
+    TEMPERATURES,
+    TOKEN_LIMIT,
+    seat_counts,
+)
 from fusee.kernels.values import SAMPLES, Operand, Step, Value
 
 
 class Sample(NamedTuple):
-    """Gives a token a row, or -1 where a logit is NaN or +inf, and notes it under the row's seat."""
+    """Gives a token a row, and notes it under the row's seat. Gives -1 if a logit is NaN or +inf, or all are -inf."""
 
     logits: Operand  # fp32 [1, samples, vocabulary]
+    shaped: Operand  # from ShapeLogits, for the rows that asked for it
 
     def reference(self, step: Step) -> torch.Tensor:
-        scores = step[self.logits][0]
+        width, limit, seats = self.logits.width, int(step[TOKEN_LIMIT]), step[SAMPLE_SEATS]
+        scores, is_shaped = step[self.logits][0, :, :limit], step[SHAPING][:, 0] > 0
+        if is_shaped.any():
+            shaped, cutoffs = step[self.shaped][:, :limit], step[self.shaped][:, width, None]
+            scores = shaped.masked_fill(shaped < cutoffs, -torch.inf).where(is_shaped[:, None], scores)
         best, tokens = scores.max(-1)
         for row in step[TEMPERATURES].nonzero().flatten().tolist():
-            noise = _log_exponential(scores.shape[-1], *step[NOISE_KEYS][row].tolist())
+            noise = _log_exponential(limit, *step[NOISE_KEYS][row].tolist())
             tokens[row] = (scores[row] - step[TEMPERATURES][row] * noise).argmax()
-        tokens = torch.where(best < torch.inf, tokens, -1).int()
-        step[LAST_SAMPLED][step[SAMPLE_SEATS]] = tokens
+        counted = is_shaped & best.isfinite()
+        step[seat_counts(width)][seats[counted], tokens[counted]] += 2
+        tokens = torch.where(best.isfinite(), tokens, -1).int()
+        step[LAST_SAMPLED][seats] = tokens
         return tokens
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
@@ -35,9 +50,18 @@ class Sample(NamedTuple):
         block = min(power_of_two(vocabulary), 4096)
         chunks = blocks(vocabulary, block)
         scores, tokens = scratch("parts", (rows, chunks), torch.float32), scratch("tokens", (rows, chunks), torch.int32)
-        arguments = self.logits, TEMPERATURES, NOISE_KEYS, SAMPLE_SEATS, scores, tokens, arrival_counters(rows)
-        constants = {"VOCABULARY": vocabulary, "BLOCK": block, "CHUNKS": power_of_two(chunks)}
-        return [launch(sample, bucket, (chunks, rows), (*arguments, output, LAST_SAMPLED), 4, **constants)]
+        asked, results = (
+            (TEMPERATURES, NOISE_KEYS, SAMPLE_SEATS, SHAPING, TOKEN_LIMIT),
+            (output, LAST_SAMPLED, seat_counts(vocabulary)),
+        )
+        arguments = self.logits, self.shaped, asked, scores, tokens, arrival_counters(rows), results
+        constants = {
+            "VOCABULARY": vocabulary,
+            "STRIDE": self.shaped.width,
+            "BLOCK": block,
+            "CHUNKS": power_of_two(chunks),
+        }
+        return [launch(sample, bucket, (chunks, rows), arguments, 4, **constants)]
 
 
 def _log_exponential(count: int, first_key: int, second_key: int) -> torch.Tensor:
@@ -77,19 +101,27 @@ def best_of(scores, tokens):
 
 @triton.jit
 def sample(
-    logits, temperatures, noise_keys, seats, chunk_scores, chunk_tokens, arrivals, output, last_sampled,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
+    logits, shaped, asked, chunk_scores, chunk_tokens, arrivals, results,
+    VOCABULARY: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_next_launch(PDL)
+    temperatures, noise_keys, seats, shaping, token_limit = asked
+    output, last_sampled, counts = results
     chunk, row, chunks = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     tokens = chunk * BLOCK + tl.arange(0, BLOCK)
-    temperature, seat = tl.load(temperatures + row), tl.load(seats + row)
+    temperature, seat, limit = tl.load(temperatures + row), tl.load(seats + row), tl.load(token_limit)
+    is_shaped = tl.load(shaping + 8 * row) > 0
     noise = tl.zeros((BLOCK,), tl.float32)
     if temperature > 0:
         noise = temperature * log_exponential(tokens, noise_keys + 2 * row)
     wait_for_inputs(PDL)
     if seat >= 0:
-        scores = tl.load(logits + row.to(tl.int64) * VOCABULARY + tokens, tokens < VOCABULARY, float("-inf"))
+        if is_shaped:
+            scores = tl.load(shaped + row.to(tl.int64) * STRIDE + tokens, tokens < VOCABULARY, 0.0)
+            scores = tl.where(scores < tl.load(shaped + row.to(tl.int64) * STRIDE + VOCABULARY), float("-inf"), scores)
+        else:
+            scores = tl.load(logits + row.to(tl.int64) * VOCABULARY + tokens, tokens < VOCABULARY, 0.0)
+        scores = tl.where(tokens < limit, scores, float("-inf"))
         sound = scores < float("inf")
         top, token = best_of(tl.where(sound, scores - noise, float("inf")), tl.where(sound, tokens, -1))
         tl.store(chunk_scores + row * chunks + chunk, top)
@@ -98,6 +130,9 @@ def sample(
             each = tl.arange(0, CHUNKS)
             tops = tl.load(chunk_scores + row * chunks + each, each < chunks, float("-inf"), cache_modifier=".cg")
             winners = tl.load(chunk_tokens + row * chunks + each, each < chunks, 0, cache_modifier=".cg")
-            _, winner = best_of(tops, winners)
+            best, winner = best_of(tops, winners)
+            winner = tl.where(best > float("-inf"), winner, -1)
+            if is_shaped & (winner >= 0):
+                tl.atomic_add(counts + seat.to(tl.int64) * VOCABULARY + winner, 2)
             tl.store(output + row, winner)
             tl.store(last_sampled + seat, winner)

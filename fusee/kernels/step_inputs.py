@@ -1,4 +1,4 @@
-"""The tensors through which the host describes a step, and the two that carry its tokens back."""
+"""The tensors through which the host describes a step, and those that carry its tokens on."""
 
 import torch
 
@@ -20,6 +20,10 @@ SAMPLE_ROWS = Value("sample_rows", (SAMPLES,), torch.int32)
 SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
 TEMPERATURES = Value("temperatures", (SAMPLES,), torch.float32)
 NOISE_KEYS = Value("noise_keys", (SAMPLES, 2), torch.int32)
+TOKEN_LIMIT = Value("token_limit", (1,), torch.int32)  # ids from here on are padding
+# A row is all zero, or: 1 (2 with a mask), whether the seat has biases, the repetition, presence and frequency
+# penalties, log(min_p), top_k or 0, top_p.
+SHAPING = Value("shaping", (SAMPLES, 8), torch.float32)
 
 SAMPLED = Value("sampled", (SAMPLES,), torch.int32)  # -1 where the logits were not finite
 LAST_SAMPLED = Value("last_sampled", (ANY,), torch.int32)  # by seat
@@ -28,6 +32,26 @@ LAST_SAMPLED = Value("last_sampled", (ANY,), torch.int32)  # by seat
 def cache_slots(group: int) -> Value:
     """Where each row's key and value go in a KV group: page * page size + offset, or -1 in padding."""
     return Value(f"cache_slots_{group}", (TOKENS,), torch.int32)
+
+
+def seat_biases(vocabulary: int) -> Value:
+    """By seat, what is added to each logit. Valid only for a seat whose request has biases."""
+    return Value("seat_biases", (ANY, vocabulary), torch.float32)
+
+
+def seat_counts(vocabulary: int) -> Value:
+    """By seat: twice a token's count in the output, plus 1 if it is in the prompt. Valid only with penalties."""
+    return Value("seat_counts", (ANY, vocabulary), torch.int32)
+
+
+def sample_masks(vocabulary: int) -> Value:
+    """By sampled row, one bit a token: whether a grammar allows it."""
+    return Value("sample_masks", (ANY, -(-vocabulary // 32)), torch.int32)
+
+
+def shaping_state(vocabulary: int) -> tuple[Value, ...]:
+    """Each has one row for each request that can run."""
+    return seat_biases(vocabulary), seat_counts(vocabulary), sample_masks(vocabulary)
 
 
 def tile_bounds(tokens: int, max_sequences: int, decode_only: bool) -> tuple[int, int]:

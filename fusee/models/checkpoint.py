@@ -28,7 +28,21 @@ class Checkpoint:
     config: Mapping[str, Any]
     headers: Mapping[str, TensorHeader]
     locations: Mapping[str, Location]  # by tensor
-    end_tokens: frozenset[int]
+    generation: Mapping[str, Any]  # generation_config.json
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        ends = [source.get("eos_token_id") for source in (self.config, self.generation)]
+        tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+        return frozenset(each for each in tokens if isinstance(each, int))
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Under the names of `SamplingParams`."""
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+        return {
+            name.replace("_new", ""): self.generation[name] for name in names if self.generation.get(name) is not None
+        }
 
 
 def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoint:
@@ -43,11 +57,8 @@ def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoin
     for file in () if headers else _weight_files(folder):
         for name, (header, location) in _read_headers(folder / file, headers_only).items():
             headers[name], locations[name] = header, location
-    generation = folder / "generation_config.json"
-    sources = [config, _read_json(generation)] if generation.exists() else [config]
-    ends = [source.get("eos_token_id") for source in sources]
-    tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-    return Checkpoint(folder, config, headers, locations, frozenset(each for each in tokens if isinstance(each, int)))
+    path = folder / "generation_config.json"
+    return Checkpoint(folder, config, headers, locations, _read_json(path) if path.exists() else {})
 
 
 def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, TensorHeader]]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fusee.kernels.instructions import Call, Instruction, Launch, Product
-from fusee.kernels.step_inputs import POSITIONS, PREFILL_TILES, SAMPLE_ROWS, SAMPLED
+from fusee.kernels.step_inputs import POSITIONS, PREFILL_TILES, SAMPLE_ROWS, SAMPLE_SEATS, SAMPLED
 from fusee.kernels.values import SAMPLES, TOKENS, Step, Value, values_in
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.program.step_layout import StepLayout
@@ -50,8 +50,17 @@ class PlanExecutor:
         decode_only, samples = inputs[PREFILL_TILES.name].size == 0, inputs[SAMPLE_ROWS.name].size
         sizes = self._bodies[decode_only]
         body = BodyBucket(sizes[bisect.bisect_left(sizes, inputs[POSITIONS.name].size)], decode_only)
-        tail = [self._tails[bisect.bisect_left(self._tails, samples)]] if samples else []
-        return [body, *tail], self._layouts[body].pack(inputs, buffer)
+        return [body, *([self._tail_for(samples)] if samples else [])], self._layouts[body].pack(inputs, buffer)
+
+    def aim_tail(self, rows: torch.Tensor) -> int:
+        """After a step, make the tail give the logits of other rows, and sample nothing. Returns the tail to run."""
+        offsets, most = next(iter(self._layouts.values())).offsets, self._program.max_sequences
+        self.inputs[offsets[SAMPLE_ROWS.name] :][: len(rows)].copy_(rows)
+        self.inputs[offsets[SAMPLE_SEATS.name] :][:most].fill_(-1)
+        return self._tail_for(len(rows))
+
+    def _tail_for(self, samples: int) -> int:
+        return self._tails[bisect.bisect_left(self._tails, samples)]
 
     def pieces(self, bucket: BodyBucket | int) -> list[Piece]:
         """The calls of a body, or of the tail for a number of samples."""

@@ -23,6 +23,8 @@ class StepLayout:
             (fields.SAMPLE_SEATS, samples, -1),
             (fields.TEMPERATURES, samples, 0),
             (fields.NOISE_KEYS, 2 * samples, 0),
+            (fields.SHAPING, fields.SHAPING.width * samples, 0),
+            (fields.TOKEN_LIMIT, 1, 0),
             (fields.FED_TOKENS, tokens, 0),
             (fields.POSITIONS, tokens, 0),
             *((fields.cache_slots(group), tokens, -1) for group in range(groups)),

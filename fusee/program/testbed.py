@@ -74,7 +74,7 @@ class Testbed:
         self._pages = self.requests * blocks(self.context, program.page_size) * len(program.windows)
         self._weights = {} if weights is None else weights
         inputs = self._describe_step()
-        self.step_inputs = tuple(inputs)
+        self.step_inputs = (*inputs, fields.seat_counts(program.logits.width))
         self._tensors = {value.name: each.to(card.device, value.dtype).contiguous() for value, each in inputs.items()}
         self._blank = torch.zeros(16, dtype=torch.uint8, device=card.device)
         self._scratch: dict[tuple[str, int], torch.Tensor] = {}
@@ -108,7 +108,8 @@ class Testbed:
         is_weight = value in self.program.weights
         owner = self._weights if is_weight else self._tensors
         if value.name not in owner:
-            shape = value.sized({**self.bucket.sizes, ANY: self._pages})
+            is_by_seat = value not in self.program.storages
+            shape = value.sized({**self.bucket.sizes, ANY: self.requests if is_by_seat else self._pages})
             tensor = torch.zeros(shape, dtype=value.dtype, device=self.card.device)
             if tensor.is_floating_point():  # zeros would hide faults, and run faster than real data
                 tensor.normal_(0, value.width**-0.5 if is_weight and len(shape) == 2 else 1)
@@ -132,6 +133,8 @@ class Testbed:
             fields.SAMPLE_ROWS: each[-self.requests :],
             fields.SAMPLE_SEATS: each[: self.requests],
             fields.TEMPERATURES: torch.zeros(self.requests),
+            fields.SHAPING: torch.zeros(self.requests, fields.SHAPING.width),
+            fields.TOKEN_LIMIT: torch.tensor([self.program.logits.width]),
             fields.NOISE_KEYS: torch.zeros(self.requests, 2),
             fields.LAST_SAMPLED: torch.zeros(self.requests),
             **{fields.cache_slots(group): slots[:, group] for group in range(groups)},

@@ -1,6 +1,6 @@
 """Run steps on the CPU, on the operations' references."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import psutil
@@ -12,7 +12,9 @@ from fusee.models.checkpoint import Checkpoint
 from fusee.program.program import Program
 from fusee.program.reference_executor import ReferenceExecutor
 from fusee.runtime.memory import check_model_fits, size_pool
-from fusee.runtime.runner import Scorer, StepResult, allocate_state
+from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
+from fusee.runtime.scores import Scoring
+from fusee.runtime.shaping import RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
 
 CPU = torch.device("cpu")
@@ -24,6 +26,7 @@ class CpuRunner:
     def __init__(self, program: Program, checkpoint: Checkpoint, settings: Settings) -> None:
         sizes = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
         working = 8 * max(output.bytes(sizes) for output, _ in program.body)  # references hold fp32 temporaries
+        working += seat_bytes(program)
         available = psutil.virtual_memory().available
         check_model_fits(program, working, available, REMEDY)
         usable = available - program.weight_bytes - working
@@ -33,13 +36,22 @@ class CpuRunner:
             self.tensors |= allocate_state(program, self.capacity.pages, CPU)
         self._executor = ReferenceExecutor(program, self.tensors)
 
-    def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:
-        tokens, logits = self._executor.run(inputs)
-        result = StepResult(tokens.numpy(), tuple(each.numpy() for each in scorer(tokens, logits)) if scorer else ())
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+        copy_pages(self.tensors, page_copies)
+        self._begun = [self._executor.run_body(inputs)]
+
+    def run_tail(
+        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+    ) -> Callable[[], StepResult]:
+        apply_edits(self.tensors, edits, masks)
+        outcome = self._executor.run_tail(self._begun.pop())
+        scored = score_step(scoring, *outcome, self.capacity.max_sequences)
+        result = StepResult(outcome.tokens.numpy(), *([each.numpy() for each in part] for part in scored))
         return lambda: result
 
     def drain(self) -> None:
-        """A step has ended by the time `launch` returns."""
+        """A step has ended by the time `run_tail` returns."""
 
     def close(self) -> None:
+        self._begun = []
         self.tensors.clear()

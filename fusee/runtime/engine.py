@@ -4,26 +4,34 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from fusee.config import Settings
 from fusee.errors import EngineError
-from fusee.runtime.request import Request, Scores
-from fusee.runtime.runner import Runner, Scorer, StepResult
+from fusee.runtime.request import Request
+from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.scheduler import Batch, Scheduler
-from fusee.runtime.scores import score
-from fusee.runtime.step_builder import build_step
+from fusee.runtime.scores import Scoring, plan_scoring, record_prompt_scores, record_scores
+from fusee.runtime.step_builder import build_step, grammar_masks, row_edits
+
+
+class Launched(NamedTuple):
+    batch: Batch
+    scoring: Scoring | None
+    wait: Callable[[], StepResult]
 
 
 class Engine:
     """Several threads may drive one engine. Their requests then share steps."""
 
-    def __init__(self, runner: Runner, settings: Settings, end_tokens: Collection[int]) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, settings: Settings, end_tokens: Collection[int], token_limit: int) -> None:
+        """Ids from `token_limit` on pad the model's vocabulary, and are never sampled."""
+        self.runner, self.end_tokens, self.token_limit = runner, frozenset(end_tokens), token_limit
         caching = settings.enable_prefix_caching is not False
         self._new_scheduler = functools.partial(Scheduler, runner.capacity, end_tokens, caching)
         self._normalize = settings.logprobs_mode == "raw_logprobs"
         self._scheduler: Scheduler | None = self._new_scheduler()
-        self._in_flight: tuple[Batch, Callable[[], StepResult]] | None = None
+        self._in_flight: Launched | None = None
         self._unfinished: set[Request] = set()
         self._lock = threading.RLock()
 
@@ -36,22 +44,20 @@ class Engine:
         with self._exclusive() as scheduler:
             earlier, self._in_flight = self._in_flight, None
             if batch := scheduler.schedule():
-                self._in_flight = (
-                    batch,
-                    self.runner.launch(build_step(scheduler, batch), self._scorer(scheduler, batch)),
-                )
+                scoring = plan_scoring(scheduler, batch, self._normalize)
+                self.runner.run_body(build_step(scheduler, batch, self.token_limit), scheduler.pages.take_copies())
+                if earlier and scheduler.reading_output:  # then the host's work on those tokens overlaps this body
+                    self._record(scheduler, earlier)
+                    earlier = None
+                wait = self.runner.run_tail(row_edits(scheduler, batch), grammar_masks(scheduler, batch), scoring)
+                self._in_flight = Launched(batch, scoring, wait)
             if earlier:
-                batch, result = earlier[0], earlier[1]()
-                if result.scores:
-                    _record_scores(scheduler, batch, result)
-                self._unfinished.difference_update(scheduler.record(batch, result.tokens))
+                self._record(scheduler, earlier)
 
-    def generated(self, request: Request, skip: int) -> tuple[list[int], bool]:
-        """A request's output from its `skip`th token on, and whether that is all."""
-        with self._exclusive() as scheduler:
-            seat = request.seat
-            tokens = request.tokens if seat is None else scheduler.tokens[seat, : scheduler.known[seat]]
-            return tokens[request.prompt_length + skip :].tolist(), request.finish_reason is not None
+    def is_finished(self, request: Request) -> bool:
+        """Once this is true, no thread changes the request again."""
+        with self._lock:
+            return request.finish_reason is not None
 
     def abort(self, requests: Collection[Request]) -> None:
         """End those of the requests that are not yet finished."""
@@ -83,15 +89,10 @@ class Engine:
                 self.runner.drain()
                 raise
 
-    def _scorer(self, scheduler: Scheduler, batch: Batch) -> Scorer | None:
-        top = int(scheduler.logprobs[batch.seats[batch.sampling]].max(initial=-1))
-        return None if top < 0 else functools.partial(score, top=top, normalize=self._normalize)
-
-
-def _record_scores(scheduler: Scheduler, batch: Batch, result: StepResult) -> None:
-    tokens, values, ranks = result.scores
-    for sample, seat in zip(*(each.tolist() for each in scheduler.current(batch)), strict=True):
-        request = scheduler.running[seat]
-        if request.logprobs is not None and result.tokens[sample] >= 0:
-            kept = sample, slice(request.logprobs + 1)
-            request.scores.append(Scores(tokens[kept].copy(), values[kept].copy(), int(ranks[sample])))
+    def _record(self, scheduler: Scheduler, launched: Launched) -> None:
+        result = launched.wait()
+        if result.scores:
+            record_scores(scheduler, launched.batch, result.scores)
+        if launched.scoring and result.prompt_scores:
+            record_prompt_scores(launched.scoring, result.prompt_scores)
+        self._unfinished.difference_update(scheduler.record(launched.batch, result.tokens))

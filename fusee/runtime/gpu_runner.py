@@ -1,7 +1,8 @@
 """Run steps on an NVIDIA GPU: one copy in, the body's and the tail's graphs, one copy out."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,9 @@ from fusee.program.plan_executor import Action, PlanExecutor
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
 from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
-from fusee.runtime.runner import Scorer, StepResult, allocate_state
+from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
+from fusee.runtime.scores import Scoring
+from fusee.runtime.shaping import RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
 
 DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, and kernels that load late
@@ -41,23 +44,34 @@ class GpuRunner:
                 raise CapacityError(f"The GPU ran out of memory while the engine started: {summary(error)}") from None
             raise
 
-    def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:
-        executor, samples = self._executor, inputs[SAMPLE_ROWS.name].size
-        host_inputs, host_tokens, done = next(self._turns)
-        buckets, length = executor.pack(inputs, host_inputs.numpy())
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+        host_inputs, *turn = next(self._turns)
+        (body, *tails), length = self._executor.pack(inputs, host_inputs.numpy())
         with torch.cuda.stream(self._stream):
-            executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
-            for bucket in buckets:
-                for action in self._actions[bucket]:
-                    action()
+            copy_pages(self.tensors, page_copies)
+            self._executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
+            self._run(body)
+        self._begun: tuple[Any, ...] = tails, inputs[SAMPLE_ROWS.name].size, *turn
+
+    def run_tail(
+        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+    ) -> Callable[[], StepResult]:
+        executor, (tails, samples, host_tokens, done) = self._executor, self._begun
+        with torch.cuda.stream(self._stream):
+            apply_edits(self.tensors, edits, masks)
+            for tail in tails:
+                self._run(tail)
             host_tokens.copy_(executor.sampled, non_blocking=True)
-            scores = scorer(executor.sampled[:samples], executor.logits[:samples]) if scorer else ()
-            host_scores = [each.to("cpu", non_blocking=True) for each in scores]
+            scored: Sequence[Sequence[torch.Tensor]] = ()
+            if scoring:
+                given = executor.sampled[:samples], executor.logits[:samples], self._logits_of
+                scored = score_step(scoring, *given, self.capacity.max_sequences)
+                scored = [[each.to("cpu", non_blocking=True) for each in part] for part in scored]
             done.record(self._stream)
 
         def wait() -> StepResult:
             done.synchronize()
-            return StepResult(host_tokens.numpy()[:samples], tuple(each.numpy() for each in host_scores))
+            return StepResult(host_tokens.numpy()[:samples], *([each.numpy() for each in part] for part in scored))
 
         return wait
 
@@ -76,6 +90,14 @@ class GpuRunner:
             release_blas_workspaces()
             torch.cuda.empty_cache()
 
+    def _run(self, bucket: BodyBucket | int) -> None:
+        for action in self._actions[bucket]:
+            action()
+
+    def _logits_of(self, rows: torch.Tensor) -> torch.Tensor:
+        self._run(self._executor.aim_tail(rows))
+        return self._executor.logits[: len(rows)]
+
     def _allocate(self, program: Program, plan: Plan, settings: Settings) -> None:
         device, share = self._stream.device, settings.gpu_memory_utilization
         torch.cuda.empty_cache()
@@ -84,6 +106,7 @@ class GpuRunner:
         remedy = f"The GPU has {gibibytes(free)} free of {gibibytes(total)}, and gpu_memory_utilization is {share}. "
         remedy += "Raise gpu_memory_utilization." if usable < free else "Free some of its memory."
         reserve = DRIVER_BYTES + 3 * program.logits.bytes({SAMPLES: program.max_sequences})  # for log-probabilities
+        reserve += seat_bytes(program)
         lower = " A lower max_num_batched_tokens or max_num_seqs makes a step smaller."
         check_model_fits(program, plan.arena_bytes + reserve, usable, remedy + lower)
 

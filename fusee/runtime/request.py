@@ -1,17 +1,23 @@
 """A request as the engine sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fusee.runtime.shaping import Shaping
+
+if TYPE_CHECKING:
+    from fusee.runtime.grammar import Constraint
+
 
 class Scores(NamedTuple):
-    """The log-probabilities at one position: the sampled token's, then the likeliest tokens'."""
+    """The log-probabilities at one position: its own token's, then the likeliest tokens'."""
 
     tokens: np.ndarray
     values: np.ndarray
-    rank: int  # of the sampled token
+    rank: int  # of its own token
 
 
 @dataclass(eq=False, slots=True)
@@ -22,13 +28,25 @@ class Request:
     seed: int = 0  # below 2**64
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    shaping: Shaping | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    watcher: Callable[[int], bool] | None = None  # told each token that is not an end token; True stops the request
+    constraint: "Constraint | None" = None
+    forks: bool = False  # it continues another request by one token, and others will continue it
 
     prompt_length: int = field(init=False)
     seat: int | None = None  # its row in the scheduler's arrays, while it runs
     cached_tokens: int | None = None
     page_keys: list[bytes] = field(default_factory=list)  # of its first whole pages, for the prefix cache
     scores: list[Scores] = field(default_factory=list)
+    prompt_scores: list[Scores] = field(default_factory=list)  # from the second token on
     finish_reason: str | None = None
+    end_token: int | None = None  # if one ended it
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def lacks_prompt_scores(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_scores) < self.prompt_length - 1

@@ -1,29 +1,38 @@
 """What the engine asks of a device, and the parts that all devices share."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from fusee.kernels.step_inputs import LAST_SAMPLED
+from fusee.kernels.step_inputs import LAST_SAMPLED, sample_masks, shaping_state
 from fusee.kernels.values import ANY
 from fusee.program.program import Program
 from fusee.runtime.page_tables import Capacity
+from fusee.runtime.scores import Scoring, score
+from fusee.runtime.shaping import RowEdit
 
-Scorer: TypeAlias = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]  # of (tokens, logits)
+CACHE = "whole_cache"  # all storages as one tensor
+COPIED_BYTES = 2**27
 
 
 class StepResult(NamedTuple):
     tokens: np.ndarray  # [samples]
-    scores: tuple[np.ndarray, ...]  # what the scorer gave
+    scores: Sequence[np.ndarray] = ()  # as `score` gives them, if asked for
+    prompt_scores: Sequence[np.ndarray] = ()
 
 
 class Runner(Protocol):
     capacity: Capacity
 
-    def launch(self, inputs: Mapping[str, np.ndarray], scorer: Scorer | None) -> Callable[[], StepResult]:
-        """Start a step, and return a call that waits for it. At most two steps may be unwaited."""
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+        """Start a step. Pages are first copied, each (from, to)."""
+
+    def run_tail(
+        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+    ) -> Callable[[], StepResult]:
+        """Go on with the step, and return a call that waits for it. At most two steps may be unwaited."""
 
     def drain(self) -> None:
         """Wait for whatever was launched."""
@@ -33,9 +42,60 @@ class Runner(Protocol):
 
 
 def allocate_state(program: Program, pages: int, device: torch.device) -> dict[str, torch.Tensor]:
-    """The tensors that steps hand to each other. The cache is not cleared: no kernel reads an unwritten slot."""
-    state = {
-        storage.name: torch.empty(storage.sized({ANY: pages}), dtype=storage.dtype, device=device)
-        for storage in program.storages
-    }
+    """The tensors that steps hand to each other. None is cleared: nothing unwritten decides a result."""
+    first = program.storages[0]
+    cache = torch.empty(len(program.storages), *first.sized({ANY: pages}), dtype=first.dtype, device=device)
+    state = {CACHE: cache, **{each.name: part for each, part in zip(program.storages, cache, strict=True)}}
+    for each in shaping_state(program.logits.width):
+        state[each.name] = torch.empty(each.sized({ANY: program.max_sequences}), dtype=each.dtype, device=device)
     return state | {LAST_SAMPLED.name: torch.zeros(program.max_sequences, dtype=torch.int32, device=device)}
+
+
+def seat_bytes(program: Program) -> int:
+    return sum(each.bytes({ANY: program.max_sequences}) for each in shaping_state(program.logits.width))
+
+
+def copy_pages(tensors: Mapping[str, torch.Tensor], copies: Sequence[tuple[int, int]]) -> None:
+    """In order, since a page may be given out again once it has been read; and a few at a time, to bound the memory."""
+    if copies:
+        pages = tensors[CACHE].flatten(2).view(torch.int64)  # [storages, pages, ...]; wide elements copy faster
+        for some in upload(np.array(copies), pages.device).split(max(COPIED_BYTES // pages[:, 0].nbytes, 1)):
+            pages[:, some[:, 1]] = pages[:, some[:, 0]]
+
+
+def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit], masks: np.ndarray | None) -> None:
+    for name, seat, fill, tokens, values in edits:
+        row = tensors[name][seat].fill_(fill)
+        row.index_copy_(0, upload(tokens, row.device), upload(values, row.device))
+    if masks is not None:
+        rows = tensors[sample_masks(0).name][: len(masks)]
+        rows.copy_(upload(masks, rows.device)[:, : rows.shape[1]])
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the step in flight."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def score_step(
+    scoring: Scoring | None,
+    tokens: torch.Tensor,
+    logits: torch.Tensor,
+    logits_of: Callable[[torch.Tensor], torch.Tensor],
+    most_rows: int,
+) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    """The samples' scores, and the prompts'. `logits_of` runs the tail again, on at most `most_rows` other rows."""
+    if scoring is None:
+        return (), ()
+    scores = score(tokens, logits, scoring.top, scoring.normalize) if scoring.top >= 0 else ()
+    if not scoring.prompt_spans:
+        return scores, ()
+    rows, targets = (
+        upload(each, tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)
+    )
+    parts = [
+        score(following, logits_of(some), scoring.prompt_top, scoring.normalize)
+        for some, following in zip(rows, targets, strict=True)
+    ]
+    return scores, [torch.cat(each) for each in zip(*parts, strict=True)]

@@ -16,6 +16,7 @@ import numpy as np
 
 from fusee.runtime.page_tables import Capacity, PageTables
 from fusee.runtime.request import Request
+from fusee.runtime.shaping import Shaping
 
 
 class Batch(NamedTuple):
@@ -45,6 +46,12 @@ class Scheduler:
         self.temperatures = np.zeros(seats, np.float32)
         self.seeds = np.zeros(seats, np.uint64)
         self.logprobs = np.zeros(seats, np.int32)  # -1 for none
+        self.scores_prompt = np.zeros(seats, bool)
+        self.shaping = np.zeros((seats, len(Shaping().row())), np.float32)
+        self._watched = np.zeros(seats, bool)  # each of its tokens needs a look
+        self.uncounted: set[int] = set()  # seats with penalties, whose tokens the device has not been told yet
+        self.barred: dict[int, frozenset[int] | None] = {}  # seats whose biases may change: what the device now bars
+        self.reading_output: set[int] = set()  # seats whose next token depends on the host seeing their last
 
     def schedule(self) -> Batch | None:
         seats, counts, preempted = self._continue_running()
@@ -75,12 +82,15 @@ class Scheduler:
         self.known[seats] = positions + 1
         full, ended = positions + 1 == self._limit[seats], (tokens[:, None] == self._end_tokens).any(1)
         finished = []
-        for index in np.flatnonzero(full | ended).tolist():
-            request = self.running[int(seats[index])]
-            if tokens[index] < 0:
+        for index in np.flatnonzero(full | ended | self._watched[seats]).tolist():
+            request, token = self.running[int(seats[index])], int(tokens[index])
+            if token < 0 or (request.constraint and not request.constraint.accepts(token, ended[index])):
                 self.known[seats[index]] -= 1
                 request.finish_reason = "error"
-            elif ended[index] and not request.ignore_eos:
+                del request.scores[self.known[seats[index]] - request.prompt_length :]
+            elif (ended[index] and not request.ignore_eos) or token in request.stop_tokens:
+                request.finish_reason, request.end_token = "stop", token
+            elif request.watcher and request.watcher(token):
                 request.finish_reason = "stop"
             elif full[index]:
                 request.finish_reason = "length"
@@ -138,16 +148,28 @@ class Scheduler:
         self._computed[seat], self._limit[seat] = cached, request.limit
         self.temperatures[seat], self.seeds[seat] = request.temperature, request.seed
         self.logprobs[seat] = -1 if request.logprobs is None else request.logprobs
+        self.scores_prompt[seat] = request.lacks_prompt_scores
+        self._watched[seat] = bool(request.watcher or request.stop_tokens or request.constraint)
+        self.shaping[seat] = request.shaping.row() if request.shaping else 0
+        if request.shaping and request.shaping.penalized:
+            self.uncounted.add(seat)
+        if request.shaping and request.shaping.biased:
+            self.barred[seat] = None
+        if request.shaping and request.shaping.reads_output:
+            self.reading_output.add(seat)
 
     def _unseat(self, seat: int) -> Request:
         """A token in flight is dropped. Its step may still write the freed pages, but before any later step does."""
-        self._publish(seat, int(self._computed[seat]))
+        self._publish(seat, int(self._computed[seat]), last=True)
         self.pages.release(seat)
         self._tickets[seat] += 1
         self._free_seats.append(seat)
+        self.uncounted.discard(seat)
+        self.reading_output.discard(seat)
+        self.barred.pop(seat, None)
         request = self.running.pop(seat)
         request.tokens, request.seat = self.tokens[seat, : self.known[seat]].copy(), None
         return request
 
-    def _publish(self, seat: int, computed: int) -> None:
-        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])])
+    def _publish(self, seat: int, computed: int, last: bool = False) -> None:
+        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])], last)

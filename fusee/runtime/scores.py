@@ -1,12 +1,68 @@
 """Log-probabilities, for the steps in which a request asks for them."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
+
+from fusee.runtime.request import Request, Scores
+from fusee.runtime.scheduler import Batch, Scheduler
+
+
+class Scoring(NamedTuple):
+    """What a step is to score."""
+
+    normalize: bool
+    top: int  # the likeliest tokens to give for each sample; -1 to score none
+    prompt_top: int
+    prompt_rows: np.ndarray  # rows of the step
+    prompt_targets: np.ndarray  # the token that follows each
+    prompt_spans: list[tuple[Request, int, int]]  # whose those rows are: the first position, and the count
+
+
+def plan_scoring(scheduler: Scheduler, batch: Batch, normalize: bool) -> Scoring | None:
+    top = int(scheduler.logprobs[batch.seats[batch.sampling]].max(initial=-1))
+    spans, rows, targets = [], [], []
+    for index in np.flatnonzero(scheduler.scores_prompt[batch.seats]).tolist():
+        request, start = scheduler.running[int(batch.seats[index])], int(batch.starts[index])
+        count = min(int(batch.counts[index]), request.prompt_length - 1 - start)
+        if count > 0 and request.lacks_prompt_scores:
+            spans.append((request, start, count))
+            rows.append(batch.counts[:index].sum() + np.arange(count))
+            targets.append(request.tokens[start + 1 : start + 1 + count])
+    if top < 0 and not spans:
+        return None
+    prompt_top = max((request.prompt_logprobs or 0 for request, _, _ in spans), default=0)
+    joined = (np.concatenate([np.empty(0), *each]).astype(np.int32) for each in (rows, targets))
+    return Scoring(normalize, top, prompt_top, next(joined), next(joined), spans)
 
 
 def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, normalize: bool) -> tuple[torch.Tensor, ...]:
-    """Token ids and their values [samples, 1 + top], the sampled one first; and its rank [samples]."""
+    """Token ids and their values [rows, 1 + top], the given token first; and its rank [rows]."""
     values = logits.log_softmax(-1) if normalize else logits
-    sampled = tokens.clamp(min=0).long()[:, None]
-    ids = torch.cat((sampled, values.topk(top).indices), -1)
+    given = tokens.clamp(min=0).long()[:, None]
+    ids = torch.cat((given, values.topk(top).indices), -1)
     chosen = values.gather(-1, ids)
     return ids, chosen, 1 + (values > chosen[:, :1]).sum(-1, dtype=torch.int32)
+
+
+def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:
+    for sample, seat in zip(*(each.tolist() for each in scheduler.current(batch)), strict=True):
+        request = scheduler.running[seat]
+        if request.logprobs is not None:
+            request.scores.append(_row(scores, sample, request.logprobs))
+
+
+def record_prompt_scores(scoring: Scoring, scores: Sequence[np.ndarray]) -> None:
+    """After a preemption a request's first positions come again, and are skipped."""
+    row = 0
+    for request, start, count in scoring.prompt_spans:
+        fresh = range(row + len(request.prompt_scores) - start, row + count)
+        request.prompt_scores += [_row(scores, each, request.prompt_logprobs or 0) for each in fresh]
+        row += count
+
+
+def _row(scores: Sequence[np.ndarray], row: int, top: int) -> Scores:
+    tokens, values, ranks = scores
+    return Scores(tokens[row, : top + 1].copy(), values[row, : top + 1].copy(), int(ranks[row]))

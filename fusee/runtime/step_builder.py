@@ -4,9 +4,10 @@ import numpy as np
 
 from fusee.kernels import step_inputs as fields
 from fusee.runtime.scheduler import Batch, Scheduler
+from fusee.runtime.shaping import RowEdit, biases_edit, counts_edit
 
 
-def build_step(scheduler: Scheduler, batch: Batch) -> dict[str, np.ndarray]:
+def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str, np.ndarray]:
     seats, starts, counts, sampling, _ = batch
     page_size, tables = scheduler.capacity.page_size, scheduler.pages.tables
     ends, row_ends = starts + counts, counts.cumsum(dtype=np.int32)
@@ -35,7 +36,39 @@ def build_step(scheduler: Scheduler, batch: Batch) -> dict[str, np.ndarray]:
         fields.SAMPLE_SEATS.name: sampled,
         fields.TEMPERATURES.name: scheduler.temperatures[sampled],
         fields.NOISE_KEYS.name: _noise_keys(scheduler.seeds[sampled], ends[sampling]),
+        fields.SHAPING.name: scheduler.shaping[sampled],
+        fields.TOKEN_LIMIT.name: np.array([token_limit], np.int32),
     }
+
+
+def row_edits(scheduler: Scheduler, batch: Batch) -> list[RowEdit]:
+    """What must change in the seats' counts and biases before this step samples."""
+    edits = []
+    while scheduler.uncounted:  # seated in this step, so none of their tokens is in flight
+        request = scheduler.running[seat := scheduler.uncounted.pop()]
+        edits.append(counts_edit(seat, *np.split(request.tokens, [request.prompt_length])))
+    for index in batch.sampling[scheduler.current(batch)[0]].tolist() if scheduler.barred else ():
+        request = scheduler.running[seat := int(batch.seats[index])]
+        if seat in scheduler.barred and request.shaping:
+            output = scheduler.tokens[seat, request.prompt_length : batch.starts[index] + batch.counts[index]]
+            if (barred := request.shaping.barred(output)) != scheduler.barred[seat]:
+                edits.append(biases_edit(seat, request.shaping, barred))
+            scheduler.barred[seat] = barred
+            if len(output) >= request.shaping.min_tokens and seat not in scheduler.reading_output:
+                del scheduler.barred[seat]
+    return edits
+
+
+def grammar_masks(scheduler: Scheduler, batch: Batch) -> np.ndarray | None:
+    """For the samples whose requests have a constraint. All their earlier tokens have been recorded."""
+    if not scheduler.reading_output:
+        return None
+    requests = (
+        (scheduler.running[seat], sample)
+        for sample, seat in zip(*map(np.ndarray.tolist, scheduler.current(batch)), strict=True)
+    )
+    constraints = [(request.constraint, sample) for request, sample in requests if request.constraint]
+    return constraints[0][0].grammars.masks(constraints, len(batch.sampling)) if constraints else None
 
 
 def _cut(spans: np.ndarray) -> np.ndarray:

@@ -60,9 +60,9 @@ def test_a_wrong_kernel_is_not_timed(program):
 
 def test_a_profile_accounts_for_every_launch(program):
     _, _, *rows, total = profile_step(Bed(program, InterpretedCard(), 1, 70), Ceilings(1e3, 1e9)).splitlines()
-    assert [row[:42].strip() for row in rows] == ["feed", *NAMES]
-    assert rows[4][42:].split() == ["vector_product", "2", "1.0", "19.0", "2", "14%"]  # 96 x 99 x 2 bytes
-    assert "14 us on the GPU" in total
+    assert [row[:42].strip() for row in rows] == ["feed", *NAMES[:-1], "shapelogits", "sample"]
+    assert rows[4][42:].split() == ["vector_product", "2", "1.0", "19.0", "2", "13%"]  # 96 x 99 x 2 bytes
+    assert "15 us on the GPU" in total
 
 
 def test_the_engine_bench_runs_workloads_and_says_which_it_skips(capsys, monkeypatch):

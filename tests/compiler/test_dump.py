@@ -55,7 +55,7 @@ def test_graphs_are_numbered_python_with_shapes(dumps):
     graphs = {name: text for name, text in sorted(dumps[1].items()) if name.startswith("graphs/")}
     assert [name[10:-3] for name in graphs] == ["traced", *(each.__name__ for each in PASSES)]
     lengths = [len(ast.parse(text).body[-1].body) for text in graphs.values()]
-    assert lengths[0] > 100 and lengths[-1] == 15
+    assert lengths[0] > 100 and lengths[-1] == 16
     assert "queries: bfloat16[1, tokens, 96] = Linear(" in graphs["graphs/13_fuse_prologues.py"]
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -7,10 +9,11 @@ from tokenizers import decoders, models
 from fusee.errors import RequestError
 from fusee.inputs.chat import render_chat
 from fusee.inputs.detokenizer import Detokenizer
+from fusee.inputs.output_text import OutputText
 from fusee.inputs.tokenizer import Tokenizer, load_tokenizer
 from tests.support.checkpoints import BEGIN, byte_tokenizer
 
-BYTES = Tokenizer(byte_tokenizer().backend_tokenizer, {}, {"bos_token": "<s>"})
+BYTES = Tokenizer(byte_tokenizer().backend_tokenizer, {}, {"bos_token": "<s>"}, 258)
 
 
 def sentencepiece_like():
@@ -21,7 +24,7 @@ def sentencepiece_like():
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    return Tokenizer(backend, {}, {})
+    return Tokenizer(backend, {}, {}, len(pieces))
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece_like()], ids=["byte level", "byte fallback"])
@@ -70,3 +73,28 @@ def test_truncation_saved_in_a_tokenizer_is_not_applied(tmp_path):
     saved.backend_tokenizer.enable_truncation(4)
     saved.save_pretrained(tmp_path)
     assert len(load_tokenizer(tmp_path, False).encode(["x" * 50], add_special_tokens=False)[0]) == 50
+
+
+class Pieces:
+    """A tokenizer whose tokens are the given byte strings."""
+
+    def __init__(self, pieces):
+        self.pieces = pieces
+
+    def decode(self, tokens, skip_special_tokens):
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+@given(some.text("ab漢", min_size=1), some.lists(some.text("ab漢", min_size=1, max_size=4), max_size=3), some.data())
+def test_text_is_cut_before_the_first_stop_string_wherever_tokens_end(whole, stops, data):
+    raw = whole.encode()
+    cuts = sorted(data.draw(some.sets(some.integers(0, len(raw)))) | {0, len(raw)})
+    pieces = [b"", *(raw[start:end] for start, end in itertools.pairwise(cuts))]
+    text = OutputText(Detokenizer(Pieces(pieces), [0]), stops, keep_stop=False, min_tokens=0)
+    any(text.push(token) for token in range(1, len(pieces)))
+    text.finish([])
+    end, start = min(
+        [(whole.find(each) + len(each), whole.find(each)) for each in stops if each in whole], default=(0, None)
+    )
+    assert ("".join(text.pieces), text.stop) == (whole[:start], whole[start:end] or None)
+    assert start is None or cuts[text.count - 1] < len(whole[:end].encode()) <= cuts[text.count]

@@ -22,7 +22,7 @@ def test_a_layer_is_five_launches_at_batch_one(tmp_path, family, changes, dtype)
     plan = plan_program(optimized(tmp_path, family, dtype, **changes), H100)
     layer = ["vector_product", "decode_attention", "vector_product", "vector_product", "vector_product"]
     assert names(plan.bodies[BodyBucket(1, True)]) == ["feed", "rowwise", *layer, *layer]
-    assert names(plan.tails[1]) == ["vector_product", "sample"]
+    assert names(plan.tails[1]) == ["vector_product", "shape_logits", "sample"]
     assert not any(isinstance(each, Call) for body in plan.bodies.values() for each in body)
     assert plan.bodies[BodyBucket(1, True)][2].kernel == plan.bodies[BodyBucket(1, True)][7].kernel  # one build
 

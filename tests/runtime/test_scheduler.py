@@ -29,7 +29,10 @@ class CheckingRunner:
         self.span = min(window or LONGEST for window in capacity.windows)
         self.rows = 0
 
-    def launch(self, inputs, scorer):
+    def run_body(self, inputs, page_copies):
+        size = self.capacity.page_size
+        for source, destination in page_copies:
+            self.slots |= {destination * size + at: self.slots.get(source * size + at) for at in range(size)}
         fed, positions = inputs[fields.FED_TOKENS.name][0].tolist(), inputs[fields.POSITIONS.name][0].tolist()
         tokens = [token if token >= 0 else self.last_sampled[-1 - token] for token in fed]
         tiles = [*inputs[fields.DECODE_TILES.name].tolist(), *inputs[fields.PREFILL_TILES.name].tolist()]
@@ -46,7 +49,10 @@ class CheckingRunner:
         }
         sampled = [next_token(contexts[row], self.span) for row in inputs[fields.SAMPLE_ROWS.name].tolist()]
         self.last_sampled |= zip(inputs[fields.SAMPLE_SEATS.name].tolist(), sampled, strict=True)
-        return lambda: StepResult(np.array(sampled, np.int32), ())
+        self.result = StepResult(np.array(sampled, np.int32))
+
+    def run_tail(self, edits, masks, scoring):
+        return lambda result=self.result: result
 
     def read(self, table, position):
         size, windows, seen = self.capacity.page_size, self.capacity.windows, {}
@@ -97,7 +103,7 @@ arrivals = some.tuples(
 @given(capacities(), some.booleans(), some.lists(arrivals, min_size=1, max_size=12))
 def test_every_request_gets_its_own_tokens_and_no_page_is_lost(capacity, caching, arrivals):
     runner, requests, aborted = CheckingRunner(capacity), [], set()
-    engine = Engine(runner, Settings("", enable_prefix_caching=caching), [END])
+    engine = Engine(runner, Settings("", enable_prefix_caching=caching), [END], VOCABULARY)
     for stem, length, new, ignore_eos, pause, victim in arrivals:
         requests.append(Request(np.array(stem[:length], np.int32), min(length + new, LONGEST), ignore_eos=ignore_eos))
         engine.add(requests[-1:])
@@ -121,8 +127,10 @@ def test_every_request_gets_its_own_tokens_and_no_page_is_lost(capacity, caching
     assert engine._scheduler.pages.pool.available == capacity.pages - 1
 
 
-def run(engine, prompts, new):
-    requests = [Request(np.array(prompt, np.int32), len(prompt) + new, ignore_eos=True) for prompt in prompts]
+def run(engine, prompts, new, forks=False):
+    requests = [
+        Request(np.array(prompt, np.int32), len(prompt) + new, ignore_eos=True, forks=forks) for prompt in prompts
+    ]
     engine.add(requests)
     while any(request.finish_reason is None for request in requests):
         engine.step()
@@ -131,16 +139,29 @@ def run(engine, prompts, new):
 
 def test_a_prefix_is_computed_once_even_within_a_step_and_generated_tokens_are_cached_too():
     runner = CheckingRunner(Capacity(LONGEST, 4, 64, 4, (None,), 50))
-    engine = Engine(runner, Settings(""), [])
+    engine = Engine(runner, Settings(""), [], VOCABULARY)
     first, second = run(engine, [[1] * 16 + [2], [1] * 16 + [3]], 9)
     assert (first.cached_tokens, second.cached_tokens, runner.rows) == (0, 16, 17 + 1 + 2 * 8)
     assert run(engine, [first.tokens.tolist()], 1)[0].cached_tokens == 24
 
 
+@given(capacities(), some.booleans(), some.lists(some.lists(some.integers(0, 99), min_size=1, max_size=5), max_size=20))
+def test_forks_read_their_parents_pages_whatever_was_evicted(capacity, caching, rounds):
+    runner, beams = CheckingRunner(capacity), [[1, 2, 3]]
+    engine = Engine(runner, Settings("", enable_prefix_caching=caching), [], VOCABULARY)
+    for picks in rounds:
+        beams = [[*beams[pick % len(beams)], pick % VOCABULARY] for pick in picks]
+        for request in run(engine, beams, 1, forks=True):
+            assert request.tokens.tolist() == alone(request, runner.span)
+        check_pages(engine._scheduler)
+    if capacity.pages > 100 and capacity.windows == (None,) and rounds:  # with room, a fork computes one row
+        assert runner.rows <= 4 * len(rounds[0]) + sum(map(len, rounds[1:]))
+
+
 def test_a_window_holds_few_pages_however_long_the_request():
     capacity = Capacity(LONGEST, 1, 4, 4, (5,), 0)
     assert capacity.pages_for(LONGEST) == 4
-    engine = Engine(CheckingRunner(capacity._replace(pages=5)), Settings(""), [])
+    engine = Engine(CheckingRunner(capacity._replace(pages=5)), Settings(""), [], VOCABULARY)
     assert len(run(engine, [[1] * 20], 28)[0].tokens) == LONGEST
 
 

@@ -21,7 +21,7 @@ def open_for_logits(folder, **settings):
 
 def greedy_run(llm, prompts, count):
     """For each prompt: its tokens with `count` more, and the logits [count, vocabulary] that chose those."""
-    vocabulary = llm._reader.vocabulary
+    vocabulary = llm.engine.token_limit = llm._reader.vocabulary  # transformers may pick any id, and so may we
     requests = [
         Request(np.array(prompt, np.int32), len(prompt) + count, ignore_eos=True, logprobs=vocabulary)
         for prompt in prompts

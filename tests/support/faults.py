@@ -18,8 +18,8 @@ FAULTS = [lose_a_block, shift_positions]
 
 
 def planted(fault):
-    def faulty(scheduler, batch):
-        inputs = build_step(scheduler, batch)
+    def faulty(*arguments):
+        inputs = build_step(*arguments)
         if not len(inputs[PREFILL_TILES.name]):
             fault(inputs)
         return inputs

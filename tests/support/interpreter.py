@@ -13,6 +13,7 @@ from fusee.kernels.instructions import Target
 from fusee.kernels.step_inputs import SAMPLE_ROWS
 from fusee.kernels.values import Value
 from fusee.program.plan_executor import PlanExecutor
+from fusee.program.reference_executor import Outcome
 from fusee.runtime.cpu_runner import CPU, CpuRunner
 
 H100 = Target("cuda", 90, 132, 232448, dependent_launch=True)
@@ -45,14 +46,25 @@ class InterpretedPlan:
         self.executor = PlanExecutor(program, plan_program(program, SMALL_CARD), interpret, CPU)
         self.executor.attach(tensors)
 
-    def run(self, inputs):
-        buckets, _ = self.executor.pack(inputs, self.executor.inputs.numpy())
-        for bucket in buckets:
-            for piece in self.executor.pieces(bucket):
-                for action in piece.actions:
-                    action()
-        samples = inputs[SAMPLE_ROWS.name].size
-        return self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone()
+    def run_body(self, inputs):
+        (body, *tails), _ = self.executor.pack(inputs, self.executor.inputs.numpy())
+        self.run_bucket(body)
+        return tails, inputs[SAMPLE_ROWS.name].size
+
+    def run_tail(self, begun):
+        tails, samples = begun
+        for tail in tails:
+            self.run_bucket(tail)
+        return Outcome(self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone(), self.logits_of)
+
+    def logits_of(self, rows):
+        self.run_bucket(self.executor.aim_tail(rows))
+        return self.executor.logits[: len(rows)]
+
+    def run_bucket(self, bucket):
+        for piece in self.executor.pieces(bucket):
+            for action in piece.actions:
+                action()
 
 
 class InterpretedCard(contextlib.nullcontext):
