@@ -1,10 +1,11 @@
 """The engine's settings, under vLLM's names where it has them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import MappingProxyType
+from typing import Any
 
 from fusee.errors import SettingsError, check_integer
 
@@ -36,11 +37,14 @@ class Settings:
     enforce_eager: bool | None = False
     seed: int | None = None
     revision: str | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    tokenizer_revision: str | None = None
     download_dir: str | None = None
     trust_remote_code: bool = False
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
-    generation_config: str = "auto"
+    generation_config: str | os.PathLike[str] = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
     artifact: str | os.PathLike[str] | None = None
     disable_pass: Sequence[str] = ()
 
@@ -68,7 +72,10 @@ class Settings:
         share = self.gpu_memory_utilization
         if not isinstance(share, Real) or not 0 < share <= 1:
             raise SettingsError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
-        if self.generation_config not in ("auto", "vllm"):
-            raise SettingsError(f"generation_config must be auto or vllm, not {self.generation_config!r}.")
+        source = self.generation_config
+        if source not in ("auto", "vllm") and not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
+            raise SettingsError(f"generation_config must be auto, vllm or a folder, not {source!r}.")
+        if not isinstance(self.override_generation_config, Mapping | None):
+            raise SettingsError(f"override_generation_config must be a dict, not {self.override_generation_config!r}.")
         if self.logprobs_mode not in ("raw_logprobs", "raw_logits"):
             raise SettingsError(f"logprobs_mode must be raw_logprobs or raw_logits, not {self.logprobs_mode!r}.")

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, TypeAlias
 
@@ -14,13 +15,13 @@ from tqdm.auto import tqdm
 from fusee import vllm_arguments
 from fusee.config import Settings
 from fusee.errors import EngineError, RequestError
-from fusee.generation import Generation
+from fusee.generation import Checked, Generation
 from fusee.inputs.chat import Conversation, render_chat
 from fusee.inputs.prompts import Prompt, PromptType
 from fusee.inputs.tokenizer import transformers_tokenizer
 from fusee.outputs import BeamSearchOutput, RequestOutput
-from fusee.runtime.beam_search import BeamSearch
-from fusee.runtime.request import Request
+from fusee.results import Choice, beam_output, request_output
+from fusee.runtime.engine import Work
 from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
@@ -35,9 +36,11 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader, self._checkpoint = start(self.settings)
+        self.engine, self._reader, self._checkpoint = started = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
-        self._generation = Generation(self.settings, self._reader, self.engine)
+        self._generation = Generation(self.settings, self._reader, self.engine.end_tokens, self.engine.token_limit)
+        self._grammars, self._request_ids = functools.cache(started.make_grammars), itertools.count()
+        self._defaults = self._checkpoint.sampling_defaults(self.settings)
 
     def generate(
         self,
@@ -56,26 +59,18 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """The `beam_width` likeliest continuations that the search finds for each prompt."""
         vllm_arguments.CALL.screen(others)
-        if not isinstance(params, BeamSearchParams) or self.settings.logprobs_mode != "raw_logprobs":
-            raise RequestError("beam_search needs fusee's BeamSearchParams, and the default logprobs_mode.")
-        engine, longest = self.engine, self._reader.max_model_len
-        searches = [
-            BeamSearch(
-                tokens, params, min(len(tokens) + params.max_tokens, longest), engine.end_tokens, engine.token_limit
-            )
-            for _, tokens in self._reader.read(_listed(prompts))
-        ]
-        together = max(engine.runner.capacity.max_sequences // params.beam_width, 1)  # so that their pages stay cached
-        with _progress(use_tqdm, len(searches)) as advance:
-            for first in range(0, len(searches), together):
-                going = searches[first : first + together]
-                while going := [search for search in going if search.begin_round()]:
-                    with self._running([request for search in going for request in search.requests]):
-                        for search in going:
-                            self._finish(search.requests)
-                            search.end_round()
-                advance(min(together, len(searches) - first))
-        return [self._generation.beam_output(search, params) for search in searches]
+        if not isinstance(params, BeamSearchParams):
+            raise RequestError(f"params must be fusee's BeamSearchParams, not {params!r:.60}.")
+        self._generation.check_beams()
+        read, outputs = self._reader.read(_listed(prompts)), []
+        orders = (self._generation.order(prompt, params.max_tokens, seed=0) for prompt in read)
+        searches = [order.search(params, self.engine.end_tokens, self.engine.token_limit) for order in orders]
+        with _progress(use_tqdm, len(searches)) as advance, self._running(searches):
+            for prompt, search in zip(read, searches, strict=True):
+                self._finish([search])
+                outputs.append(beam_output(self._generation, prompt, search))
+                advance(1)
+        return outputs
 
     def chat(
         self,
@@ -112,12 +107,12 @@ class LLM:
         checked = self._generation.check(sampling_params or self.get_default_sampling_params())
         if checked.parameters.n > 1:
             raise RequestError("stream gives one text, so n must be 1.")
-        (choice,), given_out, finished = self._generation.begin(read, checked, streams=True), 0, False
+        (choice,), given_out, finished = self._begin(read, checked, streams=True), 0, False
         with self._running([choice.request]):
             while not finished:
                 self.engine.step()
                 if finished := self.engine.is_finished(choice.request):
-                    self._generation.settle(choice)
+                    choice.settle()
                 pieces = choice.text.pieces[given_out:]
                 given_out += len(pieces)
                 yield from filter(None, pieces)
@@ -126,9 +121,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no parameters uses: the model's own, unless `generation_config` is "vllm"."""
-        return SamplingParams(
-            **(self._checkpoint.sampling_defaults if self.settings.generation_config == "auto" else {})
-        )
+        return SamplingParams(**self._defaults)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this model. The engine does not use it, so changing it has no effect."""
@@ -136,7 +129,7 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        return transformers_tokenizer(self._checkpoint.folder, bool(self.settings.trust_remote_code))
+        return transformers_tokenizer(self._checkpoint.tokenizer_folder, bool(self.settings.trust_remote_code))
 
     @property
     def has_chat_template(self) -> bool:
@@ -162,30 +155,39 @@ class LLM:
         if len(parameters) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(parameters)} sampling parameters.")
         checked = {key: self._generation.check(each) for key, each in {id(each): each for each in parameters}.items()}
-        groups = [
-            self._generation.begin(prompt, checked[id(each)]) for prompt, each in zip(prompts, parameters, strict=True)
-        ]
+        groups = [self._begin(prompt, checked[id(each)]) for prompt, each in zip(prompts, parameters, strict=True)]
         outputs = []
         requests = [choice.request for choices in groups for choice in choices]
         with _progress(use_tqdm, len(prompts)) as advance, self._running(requests):
             # Requests start in order, so most outputs are put together while the card works on later ones.
             for prompt, choices in zip(prompts, groups, strict=True):
                 self._finish(choice.request for choice in choices)
-                outputs.append(self._generation.output(prompt, choices))
+                outputs.append(request_output(self._generation, str(next(self._request_ids)), prompt, choices))
                 advance(1)
         return outputs
 
+    def _begin(self, prompt: Prompt, checked: Checked, streams: bool = False) -> list[Choice]:
+        parameters, sampling, grammar = checked
+        order = self._generation.order(prompt, parameters.max_tokens, parameters.seed)
+        requests = order.requests(
+            parameters.n, sampling, None if grammar is None else self._grammars().compile(grammar)
+        )
+        choices = [Choice(request, self._generation.text(prompt, parameters)) for request in requests]
+        for request, text in choices:
+            request.watcher = text.push if streams or parameters.stop else None
+        return choices
+
     @contextlib.contextmanager
-    def _running(self, requests: list[Request]) -> Iterator[None]:
+    def _running(self, work: Collection[Work]) -> Iterator[None]:
         try:
-            self.engine.add(requests)
+            self.engine.add(work)
             yield
         finally:
-            self.engine.abort(requests)
+            self.engine.abort(work)
 
-    def _finish(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            while not self.engine.is_finished(request):
+    def _finish(self, work: Iterable[Work]) -> None:
+        for each in work:
+            while not self.engine.is_finished(each):
                 self.engine.step()
 
 

@@ -1,7 +1,8 @@
 """From settings to a running engine. This is where the cache, the compiler and the runtime meet."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusee.cache.artifact import REPORT, open_artifact
 from fusee.cache.codec import decode, encode
@@ -21,14 +22,25 @@ from fusee.runtime.cpu_runner import CpuRunner
 from fusee.runtime.engine import Engine
 from fusee.runtime.runner import Runner
 
+if TYPE_CHECKING:
+    from fusee.runtime.grammar import Grammars
+
 
 class Started(NamedTuple):
     engine: Engine
     reader: PromptReader
     checkpoint: Checkpoint
 
+    def make_grammars(self) -> "Grammars":
+        from fusee.runtime.grammar import Grammars
 
-def start(settings: Settings) -> Started:
+        tokenizer, vocabulary, _ = self.reader
+        size = max(vocabulary, tokenizer.id_limit)
+        return Grammars(tokenizer.backend.to_str(), size, self.engine.end_tokens, self.engine.token_limit)
+
+
+def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], object] = len) -> Started:
+    """`share_tokenizer` is given the tokenizer's files before the weights are loaded."""
     with collector_paused():
         checkpoint, store = open_checkpoint(settings), Store()
         job = make_job(checkpoint, settings, find_target())
@@ -38,6 +50,7 @@ def start(settings: Settings) -> Started:
         else:
             program, packed = open_artifact(Path(settings.artifact).expanduser(), program_key(job), settings)
             tokenizer_entry = fetch_tokenizer(store, checkpoint, settings, packed)
+        share_tokenizer({name: tokenizer_entry.files[name] for name in tokenizing.FILES})
         tokenizer = tokenizing.from_files(tokenizer_entry.files)
         runner = make_runner(program, checkpoint, settings)
     own_end = tokenizer.special_token_id("eos_token")
@@ -59,12 +72,13 @@ def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False
 
 def fetch_tokenizer(store: Store, checkpoint: Checkpoint, settings: Settings, packed: Entry | None = None) -> Entry:
     """`packed` is an artifact's tokenizer. It serves unless this checkpoint's tokenizer files are other ones."""
-    key = tokenizer_key(checkpoint.folder, settings.trust_remote_code)
+    folder = checkpoint.tokenizer_folder
+    key = tokenizer_key(folder, settings.trust_remote_code)
     if packed and not any(name.startswith("file ") for name in differences(packed.key, key)):
         return packed
 
     def make() -> dict[str, bytes]:
-        return tokenizing.to_files(tokenizing.load_tokenizer(checkpoint.folder, bool(settings.trust_remote_code)))
+        return tokenizing.to_files(tokenizing.load_tokenizer(folder, bool(settings.trust_remote_code)))
 
     return store.fetch(TOKENIZER, key, settings.model, make)
 

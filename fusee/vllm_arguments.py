@@ -69,9 +69,7 @@ ENGINE = Unimplemented(
             "speculative_config": (),
             "task": ("auto", "generate"),
             "tensor_parallel_size": (1,),
-            "tokenizer": (),
             "tokenizer_mode": ("auto", "hf"),
-            "tokenizer_revision": (),
         }
     ),
 )

@@ -55,6 +55,15 @@ def test_a_request_whose_bars_leave_the_grammar_nothing_ends_in_an_error(llm):
     assert (output.text, output.finish_reason, len(output.logprobs)) == ("a", "error", 1)
 
 
+CHAIN = range(7000)  # long enough to overflow an ordinary stack
+
+
+def test_a_long_chain_of_rules_compiles(llm):
+    grammar = "start: r0\n" + "".join(f"r{each}: r{each + 1}\n" for each in CHAIN) + f'r{len(CHAIN)}: "a"'
+    (result,) = llm.generate("hi", SamplingParams(structured_outputs=Structure(grammar=grammar)), use_tqdm=False)
+    assert result.outputs[0].text == "a"
+
+
 def nested(depth):
     return json.loads('{"type": "array", "items": ' * depth + "{}" + "}" * depth)
 
@@ -68,13 +77,15 @@ def nested(depth):
         dict(json="{"),
         dict(json=nested(400)),
         dict(json={"description": "x" * 2**20}),
+        dict(json={"$ref": "#/$defs/0", "$defs": {each: {"items": {"$ref": f"#/$defs/{each + 1}"}} for each in CHAIN}}),
+        dict(grammar="start: " + '"a"' * 2**16),
         dict(regex="(["),
         dict(grammar="root ::= missing"),
         dict(choice=[]),
         dict(regex="a", choice=["a"]),
         dict(),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_constraint_that_cannot_be_enforced_is_refused(llm, constraint):
     with pytest.raises(RequestError, match=r"structured_outputs|choice"):

@@ -23,7 +23,7 @@ def program_for(settings: Settings, target: Target) -> Program:
         headers = {
             name: TensorHeader(tuple(each.shape), spelling.get(each.dtype, "")) for name, each in weights.items()
         }
-        checkpoint = Checkpoint(Path(), config, headers, {}, {})
+        checkpoint = Checkpoint(Path(), config, headers, {}, {}, Path())
     else:
         checkpoint = open_checkpoint(settings, headers_only=True)
     program: Program = decode(fetch_program(Store(), make_job(checkpoint, settings, target), settings).files)

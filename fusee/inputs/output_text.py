@@ -20,7 +20,7 @@ class OutputText:
         text, old = self._tail + self._detokenizer.push([token]), len(self._tail)
         seen = text + self._detokenizer.pending  # a token can end a stop string, and begin a character
         stops = self._stops if self.count > self._min_tokens else ()
-        starts = [(seen.find(stop, max(old + 1 - len(stop), 0)), stop) for stop in stops]
+        starts = [(seen.find(stop, max(old + 1 - len(stop), 0)), stop) for stop in stops if stop in seen]
         if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, self.stop = min(found)
             text, settled = seen[: end if self._keep_stop else start], end
@@ -30,7 +30,17 @@ class OutputText:
         self._tail = text[settled:]
         return self.stop is not None
 
-    def finish(self, tokens: Sequence[int]) -> None:
-        """Settle the rest. `tokens` are those that were not pushed, and belong to the text."""
+    def extend(self, tokens: Sequence[int]) -> bool:
+        """As `push` for each token, up to the one that completes a stop string."""
+        if self._stops:
+            return any(map(self.push, tokens))
+        self.count += len(tokens)
+        self.pieces.append(self._detokenizer.push(tokens))
+        return False
+
+    def finish(self, tokens: Sequence[int], with_end_token: bool = False) -> None:
+        """Settle all, after the `tokens` that were not pushed. An end token is treated like a stop string."""
         if self.stop is None:
-            self.pieces.append(self._tail + self._detokenizer.push(tokens, last=True))
+            spoken = tokens[:-1] if with_end_token and not self._keep_stop else tokens
+            self.pieces.append(self._tail + self._detokenizer.push(spoken, last=True))
+            self.count, self._tail = self.count + len(tokens), ""

@@ -1,5 +1,6 @@
 """Check prompts, and give each its token ids."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,10 +11,13 @@ from fusee.inputs.tokenizer import Tokenizer
 
 PromptType: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 
+FIELDS = "prompt", "prompt_token_ids", "cache_salt"
+
 
 class Prompt(NamedTuple):
     text: str | None
     tokens: np.ndarray  # int32
+    salt: bytes  # 32 bytes; only prompts with the same one share cached pages
 
 
 class PromptReader(NamedTuple):
@@ -21,37 +25,44 @@ class PromptReader(NamedTuple):
     vocabulary: int
     max_model_len: int
 
-    def read(self, prompts: Sequence[PromptType], add_special_tokens: bool = True) -> list[Prompt]:
+    def read(
+        self, prompts: Sequence[PromptType], add_special_tokens: bool = True, keep: slice = slice(None)
+    ) -> list[Prompt]:
+        """`keep` truncates each prompt's tokens."""
         names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index}" for index in range(len(prompts))]
-        given = [self._unpack(name, prompt) for name, prompt in zip(names, prompts, strict=True)]
-        texts = [text for text, tokens in given if tokens is None]
+        given = [self._unpack(name, prompt, keep != slice(None)) for name, prompt in zip(names, prompts, strict=True)]
+        texts = [text for text, tokens, _ in given if tokens is None]
         encoded = iter(self.tokenizer.encode(texts, add_special_tokens) if texts else ())
         return [
-            Prompt(text, self._check(name, next(encoded) if tokens is None else tokens))
-            for name, (text, tokens) in zip(names, given, strict=True)
+            Prompt(text, self._check(name, next(encoded) if tokens is None else tokens, keep), salt)
+            for name, (text, tokens, salt) in zip(names, given, strict=True)
         ]
 
-    def _unpack(self, name: str, prompt: PromptType) -> tuple[Any, Any]:
-        """The text and the token ids, of which one may be None."""
+    def _unpack(self, name: str, prompt: PromptType, truncates: bool) -> tuple[Any, Any, bytes]:
+        """The text and the token ids, of which one may be None; and the salt."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for field, value in prompt.items():
-            if field not in ("prompt", "prompt_token_ids") and value is not None:
+            if field not in FIELDS and value is not None:
                 raise RequestError(f"{name} has the field {field!r:.60}, which fusee does not support.")
-        text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        text, tokens, word = map(prompt.get, FIELDS)
+        if word is not None and not (isinstance(word, str) and word):
+            raise RequestError(f"cache_salt must be a string that is not empty, not {word!r:.60}.")
+        # A hash of its own kind, so that no salt can equal the key of a page.
+        salt = hashlib.blake2s(word.encode(errors="surrogatepass")).digest() if word else bytes(32)
         if tokens is not None:
-            return text, tokens
+            return text, tokens, salt
         if not isinstance(text, str):
             raise RequestError(f"{name} must be a string, or a dict with prompt or prompt_token_ids.")
         if not text:
             raise RequestError(f"{name} is empty.")
         # Tokenizing takes time and memory, so a text that cannot fit is refused without it.
         most = self.max_model_len
-        if len(text) > 8 * most and len(text) > self.tokenizer.longest_token * most:
+        if not truncates and len(text) > 8 * most and len(text) > self.tokenizer.longest_token * most:
             raise RequestError(f"{name} is too long: it has {len(text)} characters, and max_model_len is {most}.")
-        return text, None
+        return text, None, salt
 
-    def _check(self, name: str, given: Any) -> np.ndarray:
+    def _check(self, name: str, given: Any, keep: slice) -> np.ndarray:
         try:
             tokens = np.asarray(given)
         except ValueError:  # ragged lists
@@ -60,7 +71,7 @@ class PromptReader(NamedTuple):
             raise RequestError(f"{name} is empty.")
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise RequestError(f"{name} must be a string, or have a flat list of integers as prompt_token_ids.")
-        if len(tokens) >= self.max_model_len:
+        if len(tokens := tokens[keep]) >= self.max_model_len:
             raise RequestError(
                 f"{name} is too long: it has {len(tokens)} tokens, and max_model_len is {self.max_model_len}, "
                 "which must leave room for at least one token of output."

@@ -11,6 +11,8 @@ import tokenizers
 
 from fusee.errors import CheckpointError, RequestError, summary
 
+FILES = BACKEND, REST = "tokenizer.json", "tokenizer_rest.json"
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -42,6 +44,10 @@ class Tokenizer:
         return None if token is None else self.backend.token_to_id(token)
 
     @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(token for token, added in self.backend.get_added_tokens_decoder().items() if added.special)
+
+    @functools.cached_property
     def longest_token(self) -> int:
         """An upper bound on the characters in one token."""
         return max(map(len, self.backend.get_vocab()))
@@ -54,12 +60,12 @@ def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         tokenizer.id_limit,
         tokenizer.backend.encode_special_tokens,
     ]
-    return {"tokenizer.json": tokenizer.backend.to_str().encode(), "tokenizer_rest.json": json.dumps(rest).encode()}
+    return {BACKEND: tokenizer.backend.to_str().encode(), REST: json.dumps(rest).encode()}
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
-    backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-    templates, special_tokens, id_limit, backend.encode_special_tokens = json.loads(files["tokenizer_rest.json"])
+    backend = tokenizers.Tokenizer.from_buffer(files[BACKEND])
+    templates, special_tokens, id_limit, backend.encode_special_tokens = json.loads(files[REST])
     return Tokenizer(backend, templates, special_tokens, id_limit)
 
 

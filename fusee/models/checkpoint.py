@@ -1,18 +1,19 @@
 """Find a checkpoint, on disk or on the hub, and read its config and tensor headers."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from fusee.config import Settings
-from fusee.errors import CheckpointError, summary
+from fusee.errors import CheckpointError, SettingsError, summary
 from fusee.program.job import TensorHeader
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX, GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
+SAMPLING_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 LONGEST_HEADER = 100_000_000  # the safetensors format's own limit, in bytes
 
@@ -22,13 +23,14 @@ class Location(NamedTuple):
     offset: int
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     config: Mapping[str, Any]
     headers: Mapping[str, TensorHeader]
     locations: Mapping[str, Location]  # by tensor
     generation: Mapping[str, Any]  # generation_config.json
+    tokenizer_folder: Path
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -36,13 +38,14 @@ class Checkpoint:
         tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         return frozenset(each for each in tokens if isinstance(each, int))
 
-    @property
-    def sampling_defaults(self) -> dict[str, Any]:
+    def sampling_defaults(self, settings: Settings) -> dict[str, Any]:
         """Under the names of `SamplingParams`."""
-        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
-        return {
-            name.replace("_new", ""): self.generation[name] for name in names if self.generation.get(name) is not None
-        }
+        source, overrides = settings.generation_config, settings.override_generation_config or {}
+        if unknown := [name for name in overrides if name not in SAMPLING_DEFAULTS]:
+            raise SettingsError(f"override_generation_config has {unknown[0]!r}. It may set {SAMPLING_DEFAULTS}.")
+        own = self.generation if source == "auto" else {} if source == "vllm" else _read_json(Path(source, GENERATION))
+        given = {**own, **overrides}
+        return {name.replace("_new", ""): given[name] for name in SAMPLING_DEFAULTS if given.get(name) is not None}
 
 
 def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoint:
@@ -57,8 +60,24 @@ def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoin
     for file in () if headers else _weight_files(folder):
         for name, (header, location) in _read_headers(folder / file, headers_only).items():
             headers[name], locations[name] = header, location
-    path = folder / "generation_config.json"
-    return Checkpoint(folder, config, headers, locations, _read_json(path) if path.exists() else {})
+    generation = _read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
+    return Checkpoint(folder, config, headers, locations, generation, _tokenizer_folder(settings, folder))
+
+
+def _tokenizer_folder(settings: Settings, own: Path) -> Path:
+    name = str(settings.tokenizer or settings.model)
+    if name == settings.model and not settings.tokenizer_revision:
+        return own
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from fusee.models import hub
+
+    source = dataclasses.replace(settings, model=name, revision=settings.tokenizer_revision)
+    return hub.download(source, _small_files(settings))
+
+
+def _small_files(settings: Settings) -> list[str]:
+    return [*SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
 
 
 def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, TensorHeader]]:
@@ -66,7 +85,7 @@ def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, T
     from fusee.models import hub
 
     # The index comes first, since a repository may hold the same weights in several layouts.
-    patterns = [*SMALL_FILES, *(["*.py"] if settings.trust_remote_code else []), *([] if headers_only else [WEIGHTS])]
+    patterns = [*_small_files(settings), *([] if headers_only else [WEIGHTS])]
     folder = hub.download(settings, patterns)
     files = _weight_files(folder) if (folder / INDEX).exists() or not headers_only else [WEIGHTS]
     if all((folder / file).exists() for file in files):

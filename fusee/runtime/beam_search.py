@@ -1,83 +1,86 @@
-"""Beam search, as rounds of one-token requests that share the engine with all other traffic.
+"""Beam search, as rounds of one-token requests that share the engine with all other traffic."""
 
-A beam's request finds its parent's pages in the prefix cache, and copies only the last, partly filled one.
-So beams need no place of their own in the scheduler, and a page that was evicted is simply computed again.
-"""
-
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fusee.runtime.request import Request, Scores
+from fusee.runtime.request import ListedScores, Request, Scores
 from fusee.sampling_params import BeamSearchParams
 
 
 class Beam(NamedTuple):
-    tokens: np.ndarray  # with the prompt
-    logprob: float
-    history: tuple[Scores, ...]
-    page_keys: list[bytes]
+    """A sequence, as its last token and a link to the rest."""
+
+    parent: "Beam | None"
+    logprob: float  # of the whole sequence
+    length: int  # with the prompt, and without an end token
+    among: Scores  # the candidates for its last token
+    place: int  # of that token in `among`, which is its rank
     ended: bool = False
+
+    @property
+    def token(self) -> int:
+        return int(self.among.tokens[self.place])
+
+    def scores(self) -> ListedScores:
+        tokens, values, _ = self.among.listed()
+        tokens[0], values[0] = tokens[self.place], values[self.place]
+        return tokens, values, self.place
+
+    def path(self) -> list["Beam"]:
+        """One beam for each generated token."""
+        path = [self]
+        while parent := path[-1].parent:
+            path.append(parent)
+        return path[::-1]
 
 
 class BeamSearch:
     """The search for one prompt."""
 
-    def __init__(
-        self, prompt: np.ndarray, asked: BeamSearchParams, limit: int, ends: Collection[int], token_limit: int
-    ) -> None:
-        self._asked, self._limit, self._token_limit = asked, limit, token_limit
-        self._ends = [] if asked.ignore_eos else list(ends)
-        self._live, self._ended = [Beam(prompt, 0.0, (), [])], list[Beam]()
-        self.requests: list[Request] = []
-        self.failed = False
+    def __init__(self, first: Request, asked: BeamSearchParams, ends: Collection[int], token_limit: int) -> None:
+        """`first` has the prompt and the limit."""
+        self.asked, self.label, self._limit, self._token_limit = asked, -1, first.limit, token_limit
+        self._ends = np.array([] if asked.ignore_eos else [*ends], np.int64)
+        first.limit, first.logprobs = first.prompt_length + 1, min(2 * asked.beam_width, token_limit)
+        first.ignore_eos, first.search = True, self
+        self.requests, self._length = [first], first.prompt_length
+        self._live, self._ended = list[Beam](), list[Beam]()
+        self.finish_reason: str | None = None
 
-    def begin_round(self) -> list[Request]:
-        """The next requests to run, or none if the search is over."""
-        live = [beam for beam in self._live if len(beam.tokens) < self._limit and not self.failed]
-        top = min(2 * self._asked.beam_width, self._token_limit)
-        self.requests = [
-            Request(
-                each.tokens,
-                len(each.tokens) + 1,
-                ignore_eos=True,
-                logprobs=top,
-                forks=True,
-                page_keys=each.page_keys[:],
-            )
-            for each in live
-        ]
-        return self.requests
-
-    def end_round(self) -> None:
+    def select(self) -> list[tuple[int, int]]:
+        """After a round: each next beam's parent among `requests`, and its token. None are left at the end."""
         if any(request.finish_reason != "length" for request in self.requests):
-            self.failed = True
-            return
-        tokens = np.stack([request.scores[0].tokens[1:] for request in self.requests])  # [beams, candidates]
-        totals = np.stack([request.scores[0].values[1:] for request in self.requests]).astype(np.float64)
-        totals += np.array([beam.logprob for beam in self._live])[:, None]
-        ends = np.isin(tokens, self._ends)
+            self.finish_reason = "error"
+            return []
+        scores, width = [request.scores.pop() for request in self.requests], self.asked.beam_width
+        tokens = np.array([each.tokens for each in scores])[:, 1:]  # [beams, candidates]
+        totals = np.array([each.values for each in scores], np.float64)[:, 1:]
+        totals += np.array([beam.logprob for beam in self._live] or [0])[:, None]
+        ends = (tokens[..., None] == self._ends).any(-1)
+        parents: Sequence[Beam | None] = self._live or [None]
+        self._length += 1
 
-        def child(parent: int, place: int) -> Beam:
-            beam, request = self._live[parent], self.requests[parent]
-            ids, values, _ = request.scores[0]
-            chosen = Scores(np.append(ids[place + 1], ids[1:]), np.append(values[place + 1], values[1:]), place + 1)
-            grown = np.append(beam.tokens, tokens[parent, place].astype(np.int32))
-            return Beam(
-                grown, float(totals[parent, place]), (*beam.history, chosen), request.page_keys, ends[parent, place]
+        def child(row: int, column: int, ended: bool = False) -> Beam:
+            return Beam(parents[row], totals.item(row, column), self._length - ended, scores[row], column + 1, ended)
+
+        if ends.any():
+            self._ended = self._best(
+                [*self._ended, *(child(row, column, True) for row, column in np.argwhere(ends).tolist())]
             )
-
-        self._ended = self._best([*self._ended, *(child(*each) for each in np.argwhere(ends).tolist())])
         going_on = np.flatnonzero(~ends & (tokens < self._token_limit))
-        best = going_on[np.argsort(-totals.ravel()[going_on], kind="stable")[: self._asked.beam_width]]
-        self._live = [child(*divmod(each, tokens.shape[1])) for each in best.tolist()]
+        best = going_on[np.argsort(-totals.ravel()[going_on], kind="stable")[:width]]
+        chosen = [divmod(each, tokens.shape[1]) for each in best.tolist()]
+        self._live = [child(*each) for each in chosen]
+        if self._length == self._limit or not chosen:
+            self.finish_reason = "length"
+            return []
+        return [(row, tokens.item(row, column)) for row, column in chosen]
 
     def result(self) -> list[Beam]:
         return self._best([*self._ended, *self._live])
 
     def _best(self, beams: list[Beam]) -> list[Beam]:
-        """As in vLLM, a beam's length counts its prompt, and not its end token."""
-        penalty = self._asked.length_penalty
-        ranked = sorted(beams, key=lambda beam: -beam.logprob / (len(beam.tokens) - int(beam.ended)) ** penalty)
-        return ranked[: self._asked.beam_width]
+        ranked = sorted(beams, key=lambda beam: -beam.logprob / beam.length**self.asked.length_penalty)
+        return ranked[: self.asked.beam_width]

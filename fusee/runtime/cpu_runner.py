@@ -14,7 +14,7 @@ from fusee.program.reference_executor import ReferenceExecutor
 from fusee.runtime.memory import check_model_fits, size_pool
 from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
 from fusee.runtime.scores import Scoring
-from fusee.runtime.shaping import RowEdit
+from fusee.runtime.shaping import Masks, RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ class CpuRunner:
         self._begun = [self._executor.run_body(inputs)]
 
     def run_tail(
-        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+        self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None
     ) -> Callable[[], StepResult]:
         apply_edits(self.tensors, edits, masks)
         outcome = self._executor.run_tail(self._begun.pop())

@@ -3,22 +3,44 @@
 import contextlib
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from fusee.config import Settings
 from fusee.errors import EngineError
+from fusee.runtime.beam_search import BeamSearch
 from fusee.runtime.request import Request
 from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.scheduler import Batch, Scheduler
 from fusee.runtime.scores import Scoring, plan_scoring, record_prompt_scores, record_scores
 from fusee.runtime.step_builder import build_step, grammar_masks, row_edits
 
+Work: TypeAlias = Request | BeamSearch
+
 
 class Launched(NamedTuple):
     batch: Batch
     scoring: Scoring | None
     wait: Callable[[], StepResult]
+
+
+class Progress(NamedTuple):
+    """What one step gave. Beams have the label -1."""
+
+    labels: np.ndarray
+    tokens: np.ndarray
+    finished: list[Work]
+    rows: int  # that it computed
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    cache_usage: float  # the share of pages that requests hold
+    preemptions: int  # so far
 
 
 class Engine:
@@ -32,46 +54,59 @@ class Engine:
         self._normalize = settings.logprobs_mode == "raw_logprobs"
         self._scheduler: Scheduler | None = self._new_scheduler()
         self._in_flight: Launched | None = None
-        self._unfinished: set[Request] = set()
+        self._unfinished: set[Work] = set()
+        self._searches: set[BeamSearch] = set()  # that have begun
+        self._later_searches: deque[BeamSearch] = deque()
         self._lock = threading.RLock()
 
-    def add(self, requests: Collection[Request]) -> None:
+    def add(self, work: Collection[Work]) -> None:
         with self._exclusive() as scheduler:
-            self._unfinished.update(requests)
-            scheduler.waiting.extend(requests)
+            self._unfinished.update(work)
+            scheduler.waiting.extend(each for each in work if isinstance(each, Request))
+            self._later_searches.extend(each for each in work if isinstance(each, BeamSearch))
 
-    def step(self) -> None:
+    def step(self) -> Progress | None:
+        """Launch a step, and return the outcome of the one before."""
         with self._exclusive() as scheduler:
-            earlier, self._in_flight = self._in_flight, None
+            earlier, self._in_flight, progress = self._in_flight, None, None
+            if earlier and self._searches and scheduler.is_beam[earlier.batch.seats].all():
+                progress, earlier = self._record(scheduler, earlier), None  # or searches would take turns
+            self._begin_searches(scheduler)
             if batch := scheduler.schedule():
                 scoring = plan_scoring(scheduler, batch, self._normalize)
                 self.runner.run_body(build_step(scheduler, batch, self.token_limit), scheduler.pages.take_copies())
                 if earlier and scheduler.reading_output:  # then the host's work on those tokens overlaps this body
-                    self._record(scheduler, earlier)
-                    earlier = None
+                    progress, earlier = self._record(scheduler, earlier), None
                 wait = self.runner.run_tail(row_edits(scheduler, batch), grammar_masks(scheduler, batch), scoring)
                 self._in_flight = Launched(batch, scoring, wait)
-            if earlier:
-                self._record(scheduler, earlier)
+            return self._record(scheduler, earlier) if earlier else progress
 
-    def is_finished(self, request: Request) -> bool:
-        """Once this is true, no thread changes the request again."""
+    def is_finished(self, work: Work) -> bool:
+        """Once this is true, no thread changes the work again."""
         with self._lock:
-            return request.finish_reason is not None
+            return work.finish_reason is not None
 
-    def abort(self, requests: Collection[Request]) -> None:
-        """End those of the requests that are not yet finished."""
+    @property
+    def load(self) -> Load:
+        with self._exclusive() as scheduler:
+            usage = 1 - scheduler.pages.pool.available / (scheduler.capacity.pages - 1)
+            waiting = len(scheduler.waiting) + len(self._later_searches)
+            return Load(len(scheduler.running), waiting, usage, scheduler.preemptions)
+
+    def abort(self, work: Collection[Work]) -> None:
+        """End what is not yet finished of this work."""
         with self._lock:
-            if unfinished := self._unfinished.intersection(requests):
+            if unfinished := self._unfinished.intersection(work):
                 with self._exclusive() as scheduler:
-                    scheduler.abort(unfinished)
-                    self._unfinished -= unfinished
+                    parts = ([each] if isinstance(each, Request) else each.requests for each in unfinished)
+                    scheduler.abort([request for requests in parts for request in requests])
+                    self._forget(unfinished)
 
     def close(self) -> None:
         with self._lock:
             if self._scheduler is not None:
                 self._scheduler = self._in_flight = None
-                self._unfinished.clear()
+                self._forget(set(self._unfinished))
                 self.runner.close()
 
     @contextlib.contextmanager
@@ -83,16 +118,41 @@ class Engine:
                 yield self._scheduler
             except BaseException:
                 # Ctrl-C can land anywhere, and leave pages on offer that were never written. So start afresh.
-                for request in self._unfinished:
-                    request.finish_reason, request.seat = request.finish_reason or "abort", None
-                self._scheduler, self._in_flight, self._unfinished = self._new_scheduler(), None, set()
+                self._forget(set(self._unfinished))
+                self._scheduler, self._in_flight = self._new_scheduler(), None
                 self.runner.drain()
                 raise
 
-    def _record(self, scheduler: Scheduler, launched: Launched) -> None:
+    def _forget(self, work: set[Work]) -> None:
+        for each in work:
+            each.finish_reason = each.finish_reason or "abort"
+        self._unfinished -= work
+        self._searches -= work
+        if self._later_searches:
+            self._later_searches = deque(each for each in self._later_searches if each not in work)
+
+    def _begin_searches(self, scheduler: Scheduler) -> None:
+        """As many as have seats for all their beams, and at least one."""
+        while self._later_searches:
+            beams = sum(each.asked.beam_width for each in (*self._searches, self._later_searches[0]))
+            if self._searches and beams > scheduler.capacity.max_sequences:
+                return
+            self._searches.add(search := self._later_searches.popleft())
+            scheduler.waiting.extend(search.requests)
+
+    def _record(self, scheduler: Scheduler, launched: Launched) -> Progress:
         result = launched.wait()
         if result.scores:
             record_scores(scheduler, launched.batch, result.scores)
         if launched.scoring and result.prompt_scores:
             record_prompt_scores(launched.scoring, result.prompt_scores)
-        self._unfinished.difference_update(scheduler.record(launched.batch, result.tokens))
+        labels, tokens, ended = scheduler.record(launched.batch, result.tokens)
+        finished: list[Work] = [request for request in ended if not request.search]
+        for search in dict.fromkeys(request.search for request in ended):
+            if search and all(request.finish_reason for request in search.requests):
+                search.requests = scheduler.branch(search.requests, search.select())
+                if not search.requests:
+                    self._searches.remove(search)
+                    finished.append(search)
+        self._unfinished.difference_update(finished)
+        return Progress(labels, tokens, finished, int(launched.batch.counts.sum()))

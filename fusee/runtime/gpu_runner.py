@@ -19,7 +19,7 @@ from fusee.runtime.graphs import GraphSet, release_blas_workspaces
 from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
 from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
 from fusee.runtime.scores import Scoring
-from fusee.runtime.shaping import RowEdit
+from fusee.runtime.shaping import Masks, RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
 
 DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, and kernels that load late
@@ -54,7 +54,7 @@ class GpuRunner:
         self._begun: tuple[Any, ...] = tails, inputs[SAMPLE_ROWS.name].size, *turn
 
     def run_tail(
-        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+        self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None
     ) -> Callable[[], StepResult]:
         executor, (tails, samples, host_tokens, done) = self._executor, self._begun
         with torch.cuda.stream(self._stream):

@@ -2,50 +2,73 @@
 
 import functools
 import json
+import threading
 from collections.abc import Collection, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import llguidance
 import llguidance.numpy
 import numpy as np
 
 from fusee.errors import RequestError
+from fusee.runtime.shaping import Masks
 from fusee.sampling_params import StructuredOutputsParams
 
-LONGEST_GRAMMAR = 2**20  # characters
+LONGEST, LONGEST_GRAMMAR = 2**20, 2**17  # characters: of any constraint, and of one in Lark or GBNF
+STACK_BYTES = 2**30  # llguidance recurses along chains of rules, and an overflow would end the process
+_STACK_SIZE_LOCK = threading.Lock()  # the size is one setting for all new threads
+
+
+class Thinking(NamedTuple):
+    """The tokens around a reasoning model's thoughts. A constraint binds the answer that follows them."""
+
+    start: int
+    end: int
+    begun: bool  # by the prompt
 
 
 class Grammars:
-    """The constraints of one engine."""
+    """The constraints of one engine. Making this takes up to a second, since it indexes the whole vocabulary."""
 
-    def __init__(self, tokenizer_json: str, id_limit: int, vocabulary: int, end_tokens: Collection[int]) -> None:
-        ends = sorted(each for each in end_tokens if 0 <= each < min(vocabulary, id_limit))
+    def __init__(self, tokenizer_json: str, size: int, end_tokens: Collection[int], token_limit: int) -> None:
+        """`size` covers the ids of both the tokenizer and the model."""
+        self._ends = sorted(each for each in end_tokens if 0 <= each < token_limit)
         try:
-            if not ends:
+            if not self._ends:
                 raise ValueError("the model has no end token")
-            size = max(vocabulary, id_limit)
-            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, size, ends)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, size, self._ends)
         except ValueError as error:
             raise RequestError(f"structured_outputs cannot be used with this tokenizer: {error}") from error
         self._threads = llguidance.LLExecutor()
         self._compiled = functools.lru_cache(maxsize=64)(functools.partial(_compile, self._tokenizer))
 
-    def compile(self, asked: StructuredOutputsParams) -> "functools.partial[Constraint]":
+    def compile(self, grammar: str, thinking: Thinking | None = None) -> "functools.partial[Constraint]":
         """A maker of constraints, one for each request."""
-        return functools.partial(Constraint, self, self._compiled(_grammar(asked)))
+        return functools.partial(Constraint, self, self._compiled(grammar), thinking)
 
-    def masks(self, constraints: Sequence[tuple["Constraint", int]], rows: int) -> np.ndarray:
-        """int32 [rows, words], where bit i of a constraint's row allows token i."""
-        masks = np.zeros(llguidance.numpy.get_bitmask_shape(rows, self._tokenizer.vocab_size), np.int32)
-        llguidance.numpy.fill_next_token_bitmask_par(
-            self._threads, [(each.matcher, row) for each, row in constraints], masks
-        )
-        return masks
+    def masks(self, constraints: Sequence[tuple["Constraint", int]], rows: int) -> Masks:
+        """Each constraint comes with its row."""
+        shape = llguidance.numpy.get_bitmask_shape(rows, self._tokenizer.vocab_size)
+        return Masks(shape, functools.partial(self._write, constraints))
+
+    def _write(self, constraints: Sequence[tuple["Constraint", int]], masks: np.ndarray) -> None:
+        bound = [(each.matcher, row) for each, row in constraints if not (each.thinking and each.thinking.begun)]
+        if bound:
+            llguidance.numpy.fill_next_token_bitmask_par(self._threads, bound, masks)
+        for each, row in constraints:
+            if each.thinking and each.thinking.begun:  # free, except to end without an answer
+                masks[row] = -1
+                for token in self._ends:
+                    masks.view(np.uint8)[row, token // 8] &= 255 - (1 << token % 8)
+            elif each.thinking:
+                masks.view(np.uint8)[row, each.thinking.start // 8] |= 1 << each.thinking.start % 8
 
 
 class Constraint:
-    def __init__(self, grammars: Grammars, start: llguidance.LLMatcher) -> None:
+    def __init__(self, grammars: Grammars, start: llguidance.LLMatcher, thinking: Thinking | None) -> None:
         self.grammars, self._start = grammars, start
+        self.thinking = thinking  # None once the answer has begun
 
     @functools.cached_property
     def matcher(self) -> llguidance.LLMatcher:
@@ -54,12 +77,15 @@ class Constraint:
 
     def accepts(self, token: int, is_end: bool) -> bool:
         """Take in a token. False if llguidance has hit one of its limits, after which it allows only an end token."""
-        return (
-            self.matcher.is_accepting() if is_end else self.matcher.consume_token(token)
-        ) and not self.matcher.is_error()
+        thinking, self.thinking = self.thinking, None
+        if thinking and (thinking.begun or token == thinking.start):
+            self.thinking = None if token == thinking.end else thinking._replace(begun=True)
+            return True
+        fits = self.matcher.is_accepting() if is_end else self.matcher.consume_token(token)
+        return fits and not self.matcher.is_error()
 
 
-def _grammar(asked: StructuredOutputsParams) -> str:
+def grammar_of(asked: StructuredOutputsParams) -> str:
     try:
         if asked.json is not None or asked.json_object:
             schema = {"type": "object"} if asked.json is None else asked.json
@@ -67,24 +93,32 @@ def _grammar(asked: StructuredOutputsParams) -> str:
             options: Any = {"lenient": False} | ({"whitespace_flexible": False} if asked.disable_any_whitespace else {})
             return llguidance.LLMatcher.grammar_from_json_schema(text, overrides=options)
         if asked.choice is not None:
-            return _bounded("start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in asked.choice))
+            choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in asked.choice)
+            return _bounded(f"start: CHOICE\nCHOICE: {choices}")
         if asked.regex is not None:
             return llguidance.grammar_from("regex", _bounded(asked.regex))
-        return llguidance.grammar_from("grammar", _bounded(asked.grammar or ""))
+        return llguidance.grammar_from("grammar", _bounded(asked.grammar or "", LONGEST_GRAMMAR))
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"structured_outputs does not compile: {error!s:.400}") from error
 
 
-def _bounded(text: str) -> str:
-    if len(text) > LONGEST_GRAMMAR:
-        raise ValueError(f"it has {len(text)} characters, and the limit is {LONGEST_GRAMMAR}")
+def _bounded(text: str, most: int = LONGEST) -> str:
+    if len(text) > most:
+        raise ValueError(f"it has {len(text)} characters, and the limit is {most}")
     text.encode()  # refuses lone surrogates
     return text
 
 
 def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
     """A warning means that part of the constraint would be ignored, so it counts as an error."""
-    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+    with ThreadPoolExecutor(1) as thread, _STACK_SIZE_LOCK:
+        usual = threading.stack_size(STACK_BYTES)
+        try:
+            made = thread.submit(llguidance.LLMatcher, tokenizer, grammar, log_level=0)
+        finally:
+            threading.stack_size(usual)
+    matcher = made.result()
+    matcher.compute_bitmask()  # the first is the slowest, and may show that the grammar is too complex
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
         raise RequestError(f"structured_outputs does not compile: {problems[0]:.400}")
     return matcher

@@ -35,7 +35,7 @@ class PageTables:
         self.reach = np.zeros(seats, np.int32)  # the tokens that a seat's table has pages for
         self._published = np.zeros(seats, np.int32)  # pages
         self._expired = np.zeros((groups, seats), np.int32)  # pages that have left the window
-        self._copies: dict[int, list[tuple[int, int]]] = {}  # by seat, in order of admission
+        self._copies: dict[int, list[tuple[int, int]]] = {}  # by seat, oldest first
 
     def admit(self, seat: int, request: Request) -> int | None:
         """Take the longest cached prefix, and return its length. None if the rest of the request has no room."""
@@ -46,7 +46,26 @@ class PageTables:
         self.pool.share(prefix.ravel().tolist())
         self.tables[seat, : len(prefix)] = prefix
         self.reach[seat], self._published[seat], self._expired[:, seat] = len(prefix) * self._size, len(prefix), 0
-        return self._fork(seat, request, len(prefix)) or len(prefix) * self._size
+        return len(prefix) * self._size
+
+    def fork(self, parent: int, seat: int, length: int) -> bool:
+        """Give the seat, which is empty or just as long, the parent's first `length` tokens.
+
+        Whole pages are shared, and a partly filled one is copied. False if there is no page for the copy.
+        """
+        whole = length // self._size
+        theirs, own = self.tables[parent, :whole], self.tables[seat, :whole]
+        if (differing := theirs != own).any():
+            self.pool.share(theirs[differing].tolist())
+            self.pool.release(own[differing].tolist())
+            own[:], self.reach[seat] = theirs, max(int(self.reach[seat]), whole * self._size)
+        self._published[seat], self._expired[:, seat] = self._published[parent], self._expired[:, parent]
+        if self.reach[seat] < length and not self.extend(seat, length):
+            self.release(seat)
+            return False
+        if length % self._size:
+            self._copies[seat] = list(zip(*self.tables[[parent, seat], whole].tolist(), strict=True))
+        return True
 
     def take_copies(self) -> list[tuple[int, int]]:
         """The pages, each (from, to), to copy before the step that was just scheduled."""
@@ -73,15 +92,10 @@ class PageTables:
                     self.pool.release(old.tolist())
                     old[:], self._expired[group, seats[index]] = NO_PAGE, firsts[index]
 
-    def publish(self, seat: int, request: Request, tokens: np.ndarray, last: bool) -> None:
-        """Offer the whole pages of `tokens`. They must be written before any later step, or earlier in this one.
-
-        On its `last` call a request that forks offers its partly filled page too, which it will not write again.
-        """
-        if self._caching or request.forks:
+    def publish(self, seat: int, request: Request, tokens: np.ndarray) -> None:
+        """Offer the whole pages of `tokens`. They must be written before any later step, or earlier in this one."""
+        if self._caching:
             keys = self._keys(request, tokens)
-            if last and request.forks and len(tokens) % self._size:
-                keys.append(self._key(keys, tokens))
             for index in range(self._published[seat], len(keys)):
                 for group, page in enumerate(self.tables[seat, index].tolist()):
                     self.pool.publish((keys[index], group), page)
@@ -93,39 +107,18 @@ class PageTables:
         held[:], self.reach[seat] = NO_PAGE, 0
         self._copies.pop(seat, None)
 
-    def _fork(self, seat: int, request: Request, cached_pages: int) -> int | None:
-        """Copy the parent's partly filled page, if that is all that the cached prefix lacks."""
-        tokens = request.tokens[:-1]
-        if not request.forks or not 0 < len(tokens) - cached_pages * self._size < self._size:
-            return None
-        key = self._key(request.page_keys[:cached_pages], tokens)
-        sources = [self.pool.find((key, group)) for group in range(self.tables.shape[2])]
-        if NO_PAGE in sources:
-            return None
-        self.pool.share(sources)  # or one of them could be handed out as another's copy
-        extended = self.extend(seat, len(tokens))
-        self.pool.release(sources)
-        if not extended:
-            return None
-        self._copies[seat] = list(zip(sources, self.tables[seat, cached_pages].tolist(), strict=True))
-        return len(tokens)
-
     def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
-        """Of the whole pages of `tokens`."""
+        """Of the whole pages of `tokens`. A page's key covers its own tokens and all before them."""
         keys, count = request.page_keys, len(tokens) // self._size
-        while len(keys) < count:
-            keys.append(self._key(keys, tokens))
+        for index in range(len(keys), count):
+            page = tokens[index * self._size :][: self._size]
+            keys.append(hashlib.sha256((keys[-1] if keys else request.salt) + page.tobytes()).digest())
         return keys[:count]
-
-    def _key(self, earlier: list[bytes], tokens: np.ndarray) -> bytes:
-        """Of the page after those with the `earlier` keys. It covers its own tokens and all before them."""
-        page = tokens[len(earlier) * self._size :][: self._size]
-        return hashlib.sha256((earlier[-1] if earlier else bytes(32)) + page.tobytes()).digest()
 
     def _cached_prefix(self, request: Request) -> np.ndarray:
         """[pages, groups]. The last token is always left to compute, since its logits are needed."""
         windows = self._capacity.windows
-        reuses = (self._caching or request.forks) and not request.lacks_prompt_scores  # scores need every row computed
+        reuses = self._caching and not request.lacks_prompt_scores  # scores need every row computed
         keys = self._keys(request, request.tokens[:-1]) if reuses else []
         pages = [self.pool.find((key, group)) for key in keys for group in range(len(windows))]
         found = np.array(pages, np.int32).reshape(len(keys), len(windows))

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusee.runtime.shaping import Shaping
 
 if TYPE_CHECKING:
+    from fusee.runtime.beam_search import BeamSearch
     from fusee.runtime.grammar import Constraint
+
+ListedScores: TypeAlias = tuple[list[int], list[float], int]
 
 
 class Scores(NamedTuple):
@@ -18,6 +21,9 @@ class Scores(NamedTuple):
     tokens: np.ndarray
     values: np.ndarray
     rank: int  # of its own token
+
+    def listed(self) -> ListedScores:
+        return self.tokens.tolist(), self.values.tolist(), self.rank
 
 
 @dataclass(eq=False, slots=True)
@@ -33,11 +39,14 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     watcher: Callable[[int], bool] | None = None  # told each token that is not an end token; True stops the request
     constraint: "Constraint | None" = None
-    forks: bool = False  # it continues another request by one token, and others will continue it
+    search: "BeamSearch | None" = None  # a beam keeps its seat at its limit, until the search branches
+    salt: bytes = bytes(32)  # only requests with the same salt share cached pages
+    label: int = -1  # by which the caller of `Engine.step` knows its tokens
 
     prompt_length: int = field(init=False)
     seat: int | None = None  # its row in the scheduler's arrays, while it runs
     cached_tokens: int | None = None
+    seated_at: float = 0.0  # on the monotonic clock, for the first time
     page_keys: list[bytes] = field(default_factory=list)  # of its first whole pages, for the prefix cache
     scores: list[Scores] = field(default_factory=list)
     prompt_scores: list[Scores] = field(default_factory=list)  # from the second token on

@@ -11,7 +11,7 @@ from fusee.kernels.values import ANY
 from fusee.program.program import Program
 from fusee.runtime.page_tables import Capacity
 from fusee.runtime.scores import Scoring, score
-from fusee.runtime.shaping import RowEdit
+from fusee.runtime.shaping import Masks, RowEdit
 
 CACHE = "whole_cache"  # all storages as one tensor
 COPIED_BYTES = 2**27
@@ -30,7 +30,7 @@ class Runner(Protocol):
         """Start a step. Pages are first copied, each (from, to)."""
 
     def run_tail(
-        self, edits: Sequence[RowEdit], masks: np.ndarray | None, scoring: Scoring | None
+        self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None
     ) -> Callable[[], StepResult]:
         """Go on with the step, and return a call that waits for it. At most two steps may be unwaited."""
 
@@ -58,18 +58,23 @@ def seat_bytes(program: Program) -> int:
 def copy_pages(tensors: Mapping[str, torch.Tensor], copies: Sequence[tuple[int, int]]) -> None:
     """In order, since a page may be given out again once it has been read; and a few at a time, to bound the memory."""
     if copies:
-        pages = tensors[CACHE].flatten(2).view(torch.int64)  # [storages, pages, ...]; wide elements copy faster
-        for some in upload(np.array(copies), pages.device).split(max(COPIED_BYTES // pages[:, 0].nbytes, 1)):
-            pages[:, some[:, 1]] = pages[:, some[:, 0]]
+        storages, count = tensors[CACHE].shape[:2]
+        # Wide elements copy faster. With one index for storage and page, torch does not split the launch.
+        pages = tensors[CACHE].view(storages * count, -1).view(torch.int64)
+        pairs = (np.array(copies)[:, None] + count * np.arange(storages)[:, None]).reshape(-1, 2)
+        for some in upload(pairs, pages.device).split(max(COPIED_BYTES // pages[0].nbytes, 1)):
+            pages[some[:, 1]] = pages[some[:, 0]]
 
 
-def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit], masks: np.ndarray | None) -> None:
+def apply_edits(tensors: Mapping[str, torch.Tensor], edits: Sequence[RowEdit], masks: Masks | None) -> None:
     for name, seat, fill, tokens, values in edits:
         row = tensors[name][seat].fill_(fill)
         row.index_copy_(0, upload(tokens, row.device), upload(values, row.device))
     if masks is not None:
-        rows = tensors[sample_masks(0).name][: len(masks)]
-        rows.copy_(upload(masks, rows.device)[:, : rows.shape[1]])
+        rows = tensors[sample_masks(0).name][: masks.shape[0]]
+        staged = torch.empty(masks.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)  # torch reuses pinned memory
+        masks.write(staged.numpy())
+        rows.copy_(staged.to(rows.device, non_blocking=True)[:, : rows.shape[1]])
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

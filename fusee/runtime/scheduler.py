@@ -8,8 +8,9 @@ A step is scheduled before the tokens of the one before it are known. Until `rec
 the array as -1 - seat, which the device resolves.
 """
 
+import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,12 @@ class Batch(NamedTuple):
     tickets: np.ndarray  # of those: which occupant of the seat the token is for
 
 
+class Recorded(NamedTuple):
+    labels: np.ndarray
+    tokens: np.ndarray  # one for each label; -1 if none could be sampled
+    finished: list[Request]
+
+
 class Scheduler:
     def __init__(self, capacity: Capacity, end_tokens: Collection[int], prefix_caching: bool) -> None:
         self.capacity, self.pages = capacity, PageTables(capacity, prefix_caching)
@@ -43,6 +50,8 @@ class Scheduler:
         self._computed = np.zeros(seats, np.int32)  # or scheduled
         self._limit = np.zeros(seats, np.int32)
         self._tickets = np.zeros(seats, np.int64)
+        self._labels = np.zeros(seats, np.int64)
+        self.is_beam = np.zeros(seats, bool)
         self.temperatures = np.zeros(seats, np.float32)
         self.seeds = np.zeros(seats, np.uint64)
         self.logprobs = np.zeros(seats, np.int32)  # -1 for none
@@ -52,6 +61,7 @@ class Scheduler:
         self.uncounted: set[int] = set()  # seats with penalties, whose tokens the device has not been told yet
         self.barred: dict[int, frozenset[int] | None] = {}  # seats whose biases may change: what the device now bars
         self.reading_output: set[int] = set()  # seats whose next token depends on the host seeing their last
+        self.preemptions = 0
 
     def schedule(self) -> Batch | None:
         seats, counts, preempted = self._continue_running()
@@ -59,7 +69,10 @@ class Scheduler:
             admitted = np.array(self._admit(self.capacity.max_tokens - int(counts.sum())), np.int32).reshape(-1, 2)
             seats, counts = np.concatenate((seats, admitted[:, 0])), np.concatenate((counts, admitted[:, 1]))
         if not len(seats):
-            return None
+            resting = [seat for seat, request in self.running.items() if request.finish_reason] if self.waiting else []
+            for seat in resting:  # these beams wait for others of their search, which wait for their seats or pages
+                self._unseat(seat)
+            return self.schedule() if resting else None
         starts = self._computed[seats]
         ends = self._computed[seats] = starts + counts
         sampling = np.flatnonzero(ends == self._length[seats])
@@ -74,37 +87,75 @@ class Scheduler:
         samples = np.flatnonzero(self._tickets[seats] == batch.tickets)
         return samples, seats[samples]
 
-    def record(self, batch: Batch, sampled: np.ndarray) -> list[Request]:
-        """Take in a step's tokens, and return the requests that they finish."""
+    def record(self, batch: Batch, sampled: np.ndarray) -> Recorded:
+        """Take in a step's tokens."""
         samples, seats = self.current(batch)
         tokens, positions = sampled[samples], self.known[seats]
         self.tokens[seats, positions] = tokens
         self.known[seats] = positions + 1
-        full, ended = positions + 1 == self._limit[seats], (tokens[:, None] == self._end_tokens).any(1)
-        finished = []
-        for index in np.flatnonzero(full | ended | self._watched[seats]).tolist():
-            request, token = self.running[int(seats[index])], int(tokens[index])
-            if token < 0 or (request.constraint and not request.constraint.accepts(token, ended[index])):
-                self.known[seats[index]] -= 1
-                request.finish_reason = "error"
-                del request.scores[self.known[seats[index]] - request.prompt_length :]
-            elif (ended[index] and not request.ignore_eos) or token in request.stop_tokens:
+        full, ends = positions + 1 == self._limit[seats], (tokens[:, None] == self._end_tokens).any(1)
+        finished, notable = [], np.flatnonzero(full | ends | self._watched[seats])
+        facts = (each[notable].tolist() for each in (seats, tokens, ends, full))
+        for index, seat, token, ended, at_limit in zip(notable.tolist(), *facts, strict=True):
+            request = self.running[seat]
+            if token < 0 or (request.constraint and not request.constraint.accepts(token, ended)):
+                self.known[seat] -= 1
+                request.finish_reason, tokens[index] = "error", -1
+                del request.scores[-1:]
+            elif (ended and not request.ignore_eos) or token in request.stop_tokens:
                 request.finish_reason, request.end_token = "stop", token
             elif request.watcher and request.watcher(token):
                 request.finish_reason = "stop"
-            elif full[index]:
+            elif at_limit:
                 request.finish_reason = "length"
             else:
                 continue
-            finished.append(self._unseat(int(seats[index])))
-        return finished
+            finished.append(request if request.search and request.finish_reason == "length" else self._unseat(seat))
+        return Recorded(self._labels[seats], tokens, finished)
+
+    def branch(self, beams: Sequence[Request], choices: Sequence[tuple[int, int]]) -> list[Request]:
+        """Replace finished beams by their children, each given as its parent's index and its last token.
+
+        A parent goes on as its first child. The others take over the seats of beams that have no child.
+        """
+        heirs = {parent: place for place, (parent, _) in reversed(list(enumerate(choices)))}
+        spare = [beam.seat for index, beam in enumerate(beams) if index not in heirs and beam.seat is not None]
+        children = [
+            beams[parent] if heirs[parent] == place else self._fork(beams[parent], token, spare)
+            for place, (parent, token) in enumerate(choices)
+        ]
+        for seat in spare:
+            self._unseat(seat)
+        for parent, place in heirs.items():
+            beam, token = beams[parent], choices[place][1]
+            if beam.seat is None:
+                beam.tokens[-1] = token
+                self.waiting.appendleft(beam)
+            else:
+                self.tokens[beam.seat, beam.limit - 1], self._limit[beam.seat] = token, beam.limit + 1
+            beam.limit, beam.finish_reason = beam.limit + 1, None
+        return children
 
     def abort(self, requests: Collection[Request]) -> None:
+        queued = any(request.seat is None for request in requests)
         for request in requests:
             request.finish_reason = request.finish_reason or "abort"
             if request.seat is not None:
                 self._unseat(request.seat)
-        self.waiting = deque(request for request in self.waiting if request.finish_reason is None)
+        if queued:
+            self.waiting = deque(request for request in self.waiting if request.finish_reason is None)
+
+    def _fork(self, parent: Request, token: int, spare: list[int]) -> Request:
+        tokens = (parent.tokens if parent.seat is None else self.tokens[parent.seat, : parent.limit]).copy()
+        tokens[-1], computed = token, parent.limit - 1
+        child = Request(tokens, parent.limit + 1, ignore_eos=True, logprobs=parent.logprobs, search=parent.search)
+        child.salt, child.page_keys = parent.salt, parent.page_keys[:]
+        seats = spare or self._free_seats
+        if parent.seat is not None and seats and self.pages.fork(parent.seat, seats[-1], computed):
+            self._seat(child, seats.pop(), computed)
+        else:  # it will find what it can in the prefix cache
+            self.waiting.appendleft(child)
+        return child
 
     def _continue_running(self) -> tuple[np.ndarray, np.ndarray, bool]:
         """The seats that run and their counts of rows, and whether any request had to give up its pages."""
@@ -116,7 +167,9 @@ class Scheduler:
         self.pages.expire(seats, starts)
         for index in np.flatnonzero(ends > self.pages.reach[seats]).tolist():
             while index < len(self.running) and not self.pages.extend(int(seats[index]), int(ends[index])):
-                self.waiting.appendleft(self._unseat(next(reversed(self.running))))
+                if (youngest := self._unseat(next(reversed(self.running)))).finish_reason is None:
+                    self.waiting.appendleft(youngest)
+                    self.preemptions += 1
         chosen = np.flatnonzero(counts[: len(self.running)] > 0)
         for index in chosen[counts[chosen] > 1].tolist():
             self._publish(int(seats[index]), int(ends[index]))
@@ -142,7 +195,8 @@ class Scheduler:
     def _seat(self, request: Request, seat: int, cached: int) -> None:
         self.running[seat], request.seat = request, seat
         if request.cached_tokens is None:
-            request.cached_tokens = cached
+            request.cached_tokens, request.seated_at = cached, time.monotonic()
+        self._labels[seat], self.is_beam[seat] = request.label, request.search is not None
         self.tokens[seat, : len(request.tokens)] = request.tokens
         self.known[seat] = self._length[seat] = len(request.tokens)
         self._computed[seat], self._limit[seat] = cached, request.limit
@@ -160,7 +214,7 @@ class Scheduler:
 
     def _unseat(self, seat: int) -> Request:
         """A token in flight is dropped. Its step may still write the freed pages, but before any later step does."""
-        self._publish(seat, int(self._computed[seat]), last=True)
+        self._publish(seat, int(self._computed[seat]))
         self.pages.release(seat)
         self._tickets[seat] += 1
         self._free_seats.append(seat)
@@ -171,5 +225,5 @@ class Scheduler:
         request.tokens, request.seat = self.tokens[seat, : self.known[seat]].copy(), None
         return request
 
-    def _publish(self, seat: int, computed: int, last: bool = False) -> None:
-        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])], last)
+    def _publish(self, seat: int, computed: int) -> None:
+        self.pages.publish(seat, self.running[seat], self.tokens[seat, : min(computed, self.known[seat])])

@@ -1,6 +1,6 @@
 """Log-probabilities, for the steps in which a request asks for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,21 +48,23 @@ def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, normalize: bool)
 
 
 def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:
-    for sample, seat in zip(*(each.tolist() for each in scheduler.current(batch)), strict=True):
-        request = scheduler.running[seat]
-        if request.logprobs is not None:
-            request.scores.append(_row(scores, sample, request.logprobs))
+    samples, seats = scheduler.current(batch)
+    tops = scheduler.logprobs[seats]
+    for top in set(tops.tolist()) - {-1}:
+        for seat, row in zip(seats[tops == top].tolist(), _rows(scores, samples[tops == top], top), strict=True):
+            scheduler.running[seat].scores.append(row)
 
 
 def record_prompt_scores(scoring: Scoring, scores: Sequence[np.ndarray]) -> None:
     """After a preemption a request's first positions come again, and are skipped."""
     row = 0
     for request, start, count in scoring.prompt_spans:
-        fresh = range(row + len(request.prompt_scores) - start, row + count)
-        request.prompt_scores += [_row(scores, each, request.prompt_logprobs or 0) for each in fresh]
+        fresh = np.arange(row + len(request.prompt_scores) - start, row + count)
+        request.prompt_scores += _rows(scores, fresh, request.prompt_logprobs or 0)
         row += count
 
 
-def _row(scores: Sequence[np.ndarray], row: int, top: int) -> Scores:
+def _rows(scores: Sequence[np.ndarray], rows: np.ndarray, top: int) -> Iterator[Scores]:
+    """Copies, which hold neither the device's buffer nor the columns that only other requests asked for."""
     tokens, values, ranks = scores
-    return Scores(tokens[row, : top + 1].copy(), values[row, : top + 1].copy(), int(ranks[row]))
+    return map(Scores, tokens[rows, : top + 1], values[rows, : top + 1], ranks[rows].tolist())

@@ -1,7 +1,7 @@
 """What a request asks of its logits, and the rows of device memory that hold that for its seat."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,6 +54,13 @@ class RowEdit(NamedTuple):
     fill: float
     tokens: np.ndarray  # distinct
     values: np.ndarray
+
+
+class Masks(NamedTuple):
+    """A step's grammar masks, to be computed straight into the memory that the device reads."""
+
+    shape: tuple[int, int]  # int32 [samples, words], where bit i of a row allows token i
+    write: Callable[[np.ndarray], None]  # only the rows that have a constraint
 
 
 def counts_edit(seat: int, prompt: np.ndarray, output: np.ndarray) -> RowEdit:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fusee.kernels import step_inputs as fields
 from fusee.runtime.scheduler import Batch, Scheduler
-from fusee.runtime.shaping import RowEdit, biases_edit, counts_edit
+from fusee.runtime.shaping import Masks, RowEdit, biases_edit, counts_edit
 
 
 def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str, np.ndarray]:
@@ -59,7 +59,7 @@ def row_edits(scheduler: Scheduler, batch: Batch) -> list[RowEdit]:
     return edits
 
 
-def grammar_masks(scheduler: Scheduler, batch: Batch) -> np.ndarray | None:
+def grammar_masks(scheduler: Scheduler, batch: Batch) -> Masks | None:
     """For the samples whose requests have a constraint. All their earlier tokens have been recorded."""
     if not scheduler.reading_output:
         return None

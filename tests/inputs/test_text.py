@@ -41,6 +41,14 @@ def test_half_a_character_is_flushed_at_the_end():
     assert [stream.push(tokens[:1]), stream.push(tokens[1:3]), stream.push([], last=True)] == ["a", "", "\ufffd"]
 
 
+def test_endless_broken_or_hidden_tokens_take_linear_work():
+    tokenizer = Pieces([b"", b"\xe6", b"a"])
+    stream = Detokenizer(tokenizer, [0], hidden={0})
+    pieces = [stream.push([token]) for token in [0] * 5000 + [1] * 5000 + [2]]
+    assert "".join(pieces) + stream.push([], last=True) == "\ufffd" * 5000 + "a"
+    assert tokenizer.decoded < 20 * 5000
+
+
 def test_a_text_gets_one_begin_token():
     assert [tokens.count(BEGIN) for tokens in BYTES.encode(["a", "<s>a"], add_special_tokens=True)] == [1, 1]
 
@@ -79,9 +87,10 @@ class Pieces:
     """A tokenizer whose tokens are the given byte strings."""
 
     def __init__(self, pieces):
-        self.pieces = pieces
+        self.pieces, self.decoded = pieces, 0
 
     def decode(self, tokens, skip_special_tokens):
+        self.decoded += len(tokens)
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
 

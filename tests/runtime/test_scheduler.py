@@ -9,11 +9,13 @@ from hypothesis import strategies as some
 
 from fusee.config import Settings
 from fusee.kernels import step_inputs as fields
+from fusee.runtime.beam_search import BeamSearch
 from fusee.runtime.block_pool import NO_PAGE, BlockPool
 from fusee.runtime.engine import Engine
 from fusee.runtime.page_tables import Capacity
 from fusee.runtime.request import Request
 from fusee.runtime.runner import StepResult
+from fusee.sampling_params import BeamSearchParams
 
 END, VOCABULARY, LONGEST = 0, 9, 48
 
@@ -27,7 +29,7 @@ class CheckingRunner:
     def __init__(self, capacity):
         self.capacity, self.slots, self.last_sampled = capacity, {}, {}
         self.span = min(window or LONGEST for window in capacity.windows)
-        self.rows = 0
+        self.rows, self.sampled_after = 0, set()
 
     def run_body(self, inputs, page_copies):
         size = self.capacity.page_size
@@ -48,6 +50,7 @@ class CheckingRunner:
             for offset in range(count)
         }
         sampled = [next_token(contexts[row], self.span) for row in inputs[fields.SAMPLE_ROWS.name].tolist()]
+        self.sampled_after |= {tuple(contexts[row][-self.span :]) for row in inputs[fields.SAMPLE_ROWS.name].tolist()}
         self.last_sampled |= zip(inputs[fields.SAMPLE_SEATS.name].tolist(), sampled, strict=True)
         self.result = StepResult(np.array(sampled, np.int32))
 
@@ -127,10 +130,8 @@ def test_every_request_gets_its_own_tokens_and_no_page_is_lost(capacity, caching
     assert engine._scheduler.pages.pool.available == capacity.pages - 1
 
 
-def run(engine, prompts, new, forks=False):
-    requests = [
-        Request(np.array(prompt, np.int32), len(prompt) + new, ignore_eos=True, forks=forks) for prompt in prompts
-    ]
+def run(engine, prompts, new, **fields):
+    requests = [Request(np.array(prompt, np.int32), len(prompt) + new, ignore_eos=True, **fields) for prompt in prompts]
     engine.add(requests)
     while any(request.finish_reason is None for request in requests):
         engine.step()
@@ -145,17 +146,59 @@ def test_a_prefix_is_computed_once_even_within_a_step_and_generated_tokens_are_c
     assert run(engine, [first.tokens.tolist()], 1)[0].cached_tokens == 24
 
 
-@given(capacities(), some.booleans(), some.lists(some.lists(some.integers(0, 99), min_size=1, max_size=5), max_size=20))
-def test_forks_read_their_parents_pages_whatever_was_evicted(capacity, caching, rounds):
-    runner, beams = CheckingRunner(capacity), [[1, 2, 3]]
+class ScriptedSearch(BeamSearch):
+    """Branches as it is told, and checks what each beam sampled against the beam's own history."""
+
+    def __init__(self, prompt, rounds, runner):
+        first = Request(np.array(prompt, np.int32), LONGEST)
+        super().__init__(first, BeamSearchParams(2, 1), [], VOCABULARY)
+        self.beams, self.rounds, self.runner = [prompt], list(rounds), runner
+
+    def select(self):
+        assert all(tuple(beam[-self.runner.span :]) in self.runner.sampled_after for beam in self.beams)
+        choices = [(pick % len(self.beams), pick % VOCABULARY) for pick in (self.rounds.pop(0) if self.rounds else [])]
+        self.beams = [[*self.beams[parent], token] for parent, token in choices]
+        self.finish_reason = None if choices else "length"
+        return choices
+
+
+searches = some.lists(some.lists(some.integers(0, 99), min_size=1, max_size=5), max_size=20)
+
+
+@given(capacities(), some.booleans(), some.lists(searches, min_size=1, max_size=3), some.integers(0, 3))
+def test_beams_read_their_own_history_however_few_the_seats_and_pages(capacity, caching, scripts, others):
+    runner = CheckingRunner(capacity)
     engine = Engine(runner, Settings("", enable_prefix_caching=caching), [], VOCABULARY)
-    for picks in rounds:
-        beams = [[*beams[pick % len(beams)], pick % VOCABULARY] for pick in picks]
-        for request in run(engine, beams, 1, forks=True):
-            assert request.tokens.tolist() == alone(request, runner.span)
+    plain = [Request(np.array([index] * 7, np.int32), 30, ignore_eos=True) for index in range(others)]
+    work = [
+        *plain[:1],
+        *(ScriptedSearch([1, 2, index], each, runner) for index, each in enumerate(scripts)),
+        *plain[1:],
+    ]
+    engine.add(work)
+    for _ in range(10000):
+        if all(each.finish_reason for each in work):
+            break
+        engine.step()
         check_pages(engine._scheduler)
-    if capacity.pages > 100 and capacity.windows == (None,) and rounds:  # with room, a fork computes one row
-        assert runner.rows <= 4 * len(rounds[0]) + sum(map(len, rounds[1:]))
+    assert {each.finish_reason for each in work} == {"length"} and engine.load[:3] == (0, 0, 0)
+    assert all(request.tokens.tolist() == alone(request, runner.span) for request in plain)
+
+
+def test_with_room_a_beam_computes_one_row_a_round_and_an_aborted_search_leaves_nothing():
+    runner, rounds = CheckingRunner(Capacity(LONGEST, 4, 64, 4, (None,), 50)), [[0, 1, 2, 3], *[[1, 5, 2, 9]] * 12]
+    engine = Engine(runner, Settings("", enable_prefix_caching=False), [], VOCABULARY)
+    engine.add([search := ScriptedSearch([1, 2, 3], rounds, runner)])
+    for _ in range(10):
+        engine.step()
+    assert runner.rows == 3 + 9 * 4
+    engine.abort([search])
+    assert (search.finish_reason, engine.load[:3]) == ("abort", (0, 0, 0))
+
+
+def test_only_requests_with_the_same_salt_share_pages():
+    engine = Engine(CheckingRunner(Capacity(LONGEST, 4, 64, 4, (None,), 50)), Settings(""), [], VOCABULARY)
+    assert [run(engine, [[1] * 17], 1, salt=salt * 32)[0].cached_tokens for salt in (b"a", b"b", b"a")] == [0, 0, 16]
 
 
 def test_a_window_holds_few_pages_however_long_the_request():
