@@ -6,10 +6,12 @@ from fusee import log
 from fusee.errors import FuseeError
 from fusee.outputs import CompletionOutput, Logprob, RequestOutput
 from fusee.sampling_params import SamplingParams
+from fusee.version import VERSION
 
 if TYPE_CHECKING:
     from fusee.llm import LLM
 
+__version__ = VERSION
 __all__ = ["LLM", "CompletionOutput", "FuseeError", "Logprob", "RequestOutput", "SamplingParams", "TokensPrompt"]
 
 TokensPrompt = dict  # vLLM's spelling of {"prompt_token_ids": [...]}

@@ -2,28 +2,28 @@
 
 import argparse
 import atexit
-import contextlib
-import ctypes
 import dataclasses
 import gc
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fusee.config import DTYPES, Settings
 from fusee.errors import FuseeError, RequestError
+from fusee.flag_types import count, json_object, length
 from fusee.sampling_params import SamplingParams
+from fusee.server.flags import add_server_flags, server_options, with_config
+from fusee.waking import wake_gpu
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
     # Python's own handler raises an exception, which a library that is being imported may swallow or wrap.
     handler = signal.signal(signal.SIGINT, _interrupted)
     try:
+        options = _parse(sys.argv[1:] if arguments is None else arguments)
         options.run(options)
     except FuseeError as error:
         print(f"fusee: {error}", file=sys.stderr)
@@ -46,7 +46,7 @@ def _generate(options: argparse.Namespace) -> None:
         max_tokens=options.max_tokens,
         ignore_eos=options.ignore_eos,
     )
-    threading.Thread(target=_wake_gpu).start()
+    wake_gpu()
     gc.disable()
     from fusee.llm import LLM
 
@@ -62,12 +62,11 @@ def _generate(options: argparse.Namespace) -> None:
         print(flush=True)
 
 
-def _wake_gpu() -> None:
-    """Create the first GPU's context while torch is imported. Any failure is met again, and reported, later."""
-    with contextlib.suppress(OSError):
-        driver = ctypes.CDLL("libcuda.so.1")
-        if driver.cuInit(0) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+def _serve(options: argparse.Namespace) -> None:
+    from fusee.server.launch import serve
+
+    own = server_options(options, options.unknown)
+    serve(Settings(**_given(options)), own)
 
 
 def _compile(options: argparse.Namespace) -> None:
@@ -126,10 +125,15 @@ def _interrupted(*_: object) -> None:
     os._exit(128 + signal.SIGINT)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """As in vLLM, a flag may be spelled with underscores."""
+    parts = (word.partition("=") if word.startswith("--") else ("", "", word) for word in arguments)
+    words = [flag.replace("_", "-") + sign + value for flag, sign, value in parts]
+    if words[:1] != ["serve"]:
+        return _parser().parse_args(words)
+    options, unknown = _parser().parse_known_args(["serve", *with_config(words[1:])])
+    options.unknown = unknown
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -137,6 +141,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     model, shape = "a hub name or a checkpoint's folder", "a hub name, a folder, or a named shape such as llama-3.2-1b"
     target = "cpu, sm_80, sm_86, sm_89 or sm_90; needs no GPU (default: this machine's)"
+
+    add = _command(commands, "serve", _serve, "serve a model over OpenAI's HTTP interface", serves=True)
+    add_server_flags(add)
+    add("--generation-config", metavar="SOURCE", help="of sampling defaults: auto (the model's), vllm, or a folder")
+    add("--override-generation-config", type=json_object, metavar="JSON", help="change some of those defaults")
+    add("--max-logprobs", type=int, help="the most that a request may ask for; -1 for no limit (default: 20)")
+    add("--logprobs-mode", help="raw_logprobs (the default) or raw_logits")
 
     add = _command(commands, "generate", _generate, "stream a model's answer to a prompt", serves=True)
     add("model", help=model)
@@ -167,9 +178,9 @@ def _parser() -> argparse.ArgumentParser:
     benches = commands.add_parser("bench", help="time the kernels or the engine").add_subparsers(required=True)
     add = _command(benches, "kernels", _bench_kernels, "time each kernel beside its peers")
     add("model", nargs="?", default="llama-3.2-1b", help=f"{shape} (the default)")
-    add("--batches", type=_count, nargs="*", default=[1, 16, 64, 256], help="decode batch sizes")
-    add("--prefills", type=_count, nargs="*", default=[2048], help="prompt lengths")
-    add("--context", type=_count, default=1024, help="tokens that each decoding request attends to")
+    add("--batches", type=count, nargs="*", default=[1, 16, 64, 256], help="decode batch sizes")
+    add("--prefills", type=count, nargs="*", default=[2048], help="prompt lengths")
+    add("--context", type=count, default=1024, help="tokens that each decoding request attends to")
     add("--inductor", action=argparse.BooleanOptionalAction, default=True, help="time Inductor too, which is slow")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as PNG, SVG or PDF; needs fusee[plot]")
@@ -181,30 +192,32 @@ def _parser() -> argparse.ArgumentParser:
 
     add = _command(commands, "profile", _profile, "show where a step's time goes")
     add("model", help=shape)
-    add("--batch", type=_count, default=1, help="requests in the decode step (default: 1)")
-    add("--context", type=_count, default=256, help="tokens that each attends to (default: 256)")
-    add("--prefill", type=_count, metavar="TOKENS", help="profile one prompt of this length instead")
+    add("--batch", type=count, default=1, help="requests in the decode step (default: 1)")
+    add("--context", type=count, default=256, help="tokens that each attends to (default: 256)")
+    add("--prefill", type=count, metavar="TOKENS", help="profile one prompt of this length instead")
     return parser
 
 
 def _command(commands: Any, name: str, run: Callable[..., None], summary: str, serves: bool = False) -> Any:
     """A subcommand with the engine's flags. Returns its `add_argument`."""
-    parser = commands.add_parser(name, help=summary, description=summary)
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "serve")
     parser.set_defaults(run=run)
     add = parser.add_argument_group("engine").add_argument
     add("--dtype", choices=DTYPES, help="of the weights and the KV cache (default: the checkpoint's)")
-    add("--max-model-len", type=int, help="the most tokens in a request, prompt and output together")
+    add("--max-model-len", type=length, help="the most tokens in a request, prompt and output together")
     add("--max-num-seqs", type=int, help="the most requests in a step")
-    add("--max-num-batched-tokens", type=int, help="the most tokens in a step")
+    add("--max-num-batched-tokens", type=count, help="the most tokens in a step")
     add("--disable-pass", action="append", metavar="NAME", help="turn an optional pass off; may be repeated")
     add("--revision", help="a branch, tag or commit on the hub")
+    add("--tokenizer", help="a hub name or a folder to take the tokenizer from (default: the model)")
+    add("--tokenizer-revision", help="its branch, tag or commit")
     add("--download-dir", help="where to keep models from the hub")
-    add("--trust-remote-code", action="store_true", default=None, help="allow the checkpoint's Python files to run")
+    add("--trust-remote-code", action=argparse.BooleanOptionalAction, help="allow the checkpoint's Python files to run")
     if serves:
         add("--artifact", metavar="DIR", help="start from the output of `fusee compile`, and never compile")
         add("--gpu-memory-utilization", type=float, help="the largest share of the GPU's memory to use (default: 0.9)")
-        add("--kv-cache-memory-bytes", type=int, help="the KV cache's size (default: from the free memory)")
+        add("--kv-cache-memory-bytes", type=count, help="the KV cache's size (default: from the free memory)")
         add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse the KV of earlier prompts")
-        add("--enforce-eager", action="store_true", default=None, help="use no CUDA graphs")
+        add("--enforce-eager", action=argparse.BooleanOptionalAction, help="use no CUDA graphs")
         add("--seed", type=int, help="make sampling repeatable")
     return parser.add_argument

@@ -36,7 +36,8 @@ class Generation:
         most = settings.max_logprobs
         self._most_logprobs = reader.vocabulary if most == -1 else min(most, reader.vocabulary)
         self._seeds, self._normalizes = random.Random(settings.seed), settings.logprobs_mode == "raw_logprobs"
-        self.token_text = functools.cache(lambda token: reader.tokenizer.decode([token], skip_special_tokens=False))
+        self.token_text = functools.cache(reader.tokenizer.token_text)
+        self.token_bytes = functools.cache(reader.tokenizer.token_bytes)
 
     def check(self, parameters: SamplingParams) -> Checked:
         if not isinstance(parameters, SamplingParams):

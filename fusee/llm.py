@@ -87,8 +87,6 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         vllm_arguments.CALL.screen(others)
-        if add_generation_prompt and continue_final_message:
-            raise RequestError("continue_final_message needs add_generation_prompt=False.")
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]

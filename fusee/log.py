@@ -7,7 +7,7 @@ import sys
 class FallbackHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
-            print(f"fusee: {record.getMessage()}", file=sys.stderr, flush=True)
+            print(f"fusee: {self.format(record)}", file=sys.stderr, flush=True)
 
 
 def set_up() -> None:

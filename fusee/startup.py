@@ -31,6 +31,10 @@ class Started(NamedTuple):
     reader: PromptReader
     checkpoint: Checkpoint
 
+    @property
+    def on_gpu(self) -> bool:
+        return not isinstance(self.engine.runner, CpuRunner)
+
     def make_grammars(self) -> "Grammars":
         from fusee.runtime.grammar import Grammars
 

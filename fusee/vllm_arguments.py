@@ -35,6 +35,7 @@ ENGINE = Unimplemented(
     frozenset(
         {
             "async_scheduling",
+            "attention_backend",
             "block_size",
             "compilation_config",
             "cudagraph_capture_sizes",
@@ -43,33 +44,92 @@ ENGINE = Unimplemented(
             "disable_log_stats",
             "distributed_executor_backend",
             "enable_chunked_prefill",
+            "guided_decoding_backend",
             "long_prefill_token_threshold",
             "max_cudagraph_capture_size",
             "max_num_partial_prefills",
             "max_parallel_loading_workers",
             "max_seq_len_to_capture",
             "num_scheduler_steps",
+            "optimization_level",
+            "performance_mode",
             "prefix_caching_hash_algo",
+            "safetensors_load_strategy",
+            "stream_interval",
             "swap_space",
             "use_tqdm_on_load",
         }
     ),
     MappingProxyType(
         {
+            "calculate_kv_scales": (False,),
+            "config_format": ("auto", "hf"),
             "cpu_offload_gb": (0,),
             "data_parallel_size": (1,),
             "enable_lora": (False,),
             "hf_overrides": ({},),
             "kv_cache_dtype": ("auto",),
             "load_format": ("auto", "safetensors"),
+            "model_impl": ("auto", "vllm", "transformers"),
             "pipeline_parallel_size": (1,),
             "quantization": (),
             "runner": ("auto", "generate"),
+            "scheduling_policy": ("fcfs",),
             "skip_tokenizer_init": (False,),
             "speculative_config": (),
             "task": ("auto", "generate"),
             "tensor_parallel_size": (1,),
             "tokenizer_mode": ("auto", "hf"),
+        }
+    ),
+)
+
+SERVER = Unimplemented(
+    "fusee serve",
+    SettingsError,
+    frozenset(
+        {
+            "api_server_count",
+            "disable_access_log_for_endpoints",
+            "disable_fastapi_docs",
+            "disable_frontend_multiprocessing",
+            "disable_log_requests",
+            "disable_uvicorn_access_log",
+            "enable_request_id_headers",
+            "enable_server_load_tracking",
+            "uvicorn_log_level",
+        }
+    ),
+    MappingProxyType(
+        {"chat_template_content_format": ("auto", "string"), "lora_modules": (), "response_role": ("assistant",)}
+    ),
+)
+
+HTTP = Unimplemented(
+    "fusee",
+    RequestError,
+    frozenset(
+        {
+            "guided_decoding_backend",
+            "metadata",
+            "prompt_cache_key",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "user",
+        }
+    ),
+    MappingProxyType(
+        {
+            **dict.fromkeys(("audio", "function_call", "prompt_embeds", "structural_tag", "web_search_options"), ()),
+            **dict.fromkeys(("kv_transfer_params", "repetition_detection", "thinking_token_budget"), ()),
+            **dict.fromkeys(("functions", "logits_processors", "logprob_token_ids"), ([],)),
+            **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs"), ({},)),
+            **dict.fromkeys(("return_assistant_tokens_mask", "return_prompt_text", "return_token_offsets"), (False,)),
+            "modalities": (["text"],),
+            "priority": (0,),
+            "spaces_between_special_tokens": (True, False),  # tokenizers in Rust add none either way
+            "suffix": ("",),
         }
     ),
 )

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 import jinja2.ext
 import jinja2.sandbox
 
-from fusee.errors import RequestError, summary
+from fusee.errors import RequestError, SettingsError, summary
 from fusee.inputs.tokenizer import Tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -30,21 +30,27 @@ class GenerationBlocks(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str | None, **options: Any) -> str:
+def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str | None, /, **options: Any) -> str:
     """`options` are those of transformers' `apply_chat_template`, and any variable that the template reads."""
     named = tokenizer.chat_templates
     if template is None:
         template = named.get("tool_use" if options.get("tools") and "tool_use" in named else "default")
     if template is None:
-        raise RequestError("This model has no chat template. Pass chat_template, or use generate.")
+        raise RequestError("This model has no chat template. Give one (chat_template), or send a plain prompt.")
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError("A conversation must be a list of at least one message.")
-    messages, continues = [_plain(message) for message in conversation], options.pop("continue_final_message", False)
+    template = named.get(template, template)
+    messages, continues = (
+        [_plain(each, template) for each in conversation],
+        options.pop("continue_final_message", False),
+    )
+    if continues and options.get("add_generation_prompt"):
+        raise RequestError("continue_final_message needs add_generation_prompt=False.")
     if continues:
         messages[-1]["content"] += CUT
     variables = {**tokenizer.special_tokens, "tools": None, "documents": None, **options, "messages": messages}
     try:
-        text = _compiled(named.get(template, template)).render(variables)
+        text = _compiled(template).render(variables)
     except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(f"The chat template refused the conversation: {summary(error)}") from error
     if not continues:
@@ -53,6 +59,15 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str 
     if not found:
         raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
     return kept if rest.startswith(" ") else kept.rstrip()
+
+
+def check_template(template: str) -> None:
+    try:
+        _compiled(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from error
+    if "messages" not in template:
+        raise SettingsError("The chat template never reads `messages`.")
 
 
 @functools.lru_cache(maxsize=16)
@@ -69,12 +84,12 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _plain(message: Any) -> dict[str, Any]:
-    """With its content as one string. A template for text would print a list of parts as Python."""
+def _plain(message: Any, template: str) -> dict[str, Any]:
+    """As templates expect it, from the form in which OpenAI's clients send it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"A message must be a dict with a role and a content, not {message!r:.60}.")
     content = message.get("content")
-    if content is None and not message.get("tool_calls"):
+    if content is None and message["role"] != "assistant":
         raise RequestError(f"A message with the role {message['role']!r:.60} has no content.")
     parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
     texts: list[Any] = [
@@ -83,4 +98,26 @@ def _plain(message: Any) -> dict[str, Any]:
     for text in texts:
         if not isinstance(text, str):
             raise RequestError(f"A message's content must be text, not {text!r:.60}.")
-    return {**message, "content": "\n".join(texts)}
+    plain = {name: value for name, value in message.items() if value is not None and value != []}
+    plain["content"] = "\n".join(texts)  # a template for text would print a list of parts as Python
+    if plain["role"] == "developer" and "developer" not in template:
+        plain["role"] = "system"
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    if "tool_calls" in plain:
+        calls = plain["tool_calls"]
+        plain["tool_calls"] = [*map(_plain_call, calls if isinstance(calls, list | tuple) else [None])]
+    return plain
+
+
+def _plain_call(call: Any) -> dict[str, Any]:
+    """With its arguments as an object. A template would quote their JSON a second time."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RequestError(f"tool_calls must be a list of objects that each have a function, not {call!r:.60}.")
+    arguments = function.get("arguments") or {}
+    try:
+        function = {**function, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    except ValueError as error:
+        raise RequestError(f"The arguments of a call in tool_calls are not valid JSON: {error}.") from None
+    return {**call, "function": function} if "function" in call else function

@@ -10,7 +10,7 @@ class OutputText:
         self._detokenizer, self._stops, self._keep_stop, self._min_tokens = detokenizer, stops, keep_stop, min_tokens
         self._reach = max(map(len, stops), default=1) - 1  # how far back a match can begin
         self._tail = ""  # the last `_reach` characters, which are not yet settled
-        self.pieces: list[str] = []  # settled text; only ever appended to
+        self.pieces: list[str] = []  # settled text
         self.count = 0  # tokens taken in
         self.stop: str | None = None
 
@@ -33,10 +33,15 @@ class OutputText:
     def extend(self, tokens: Sequence[int]) -> bool:
         """As `push` for each token, up to the one that completes a stop string."""
         if self._stops:
-            return any(map(self.push, tokens))
+            return self.stop is not None or any(map(self.push, tokens))
         self.count += len(tokens)
         self.pieces.append(self._detokenizer.push(tokens))
         return False
+
+    def take(self) -> str:
+        """The settled text, which is then forgotten."""
+        pieces, self.pieces = self.pieces, []
+        return "".join(pieces)
 
     def finish(self, tokens: Sequence[int], with_end_token: bool = False) -> None:
         """Settle all, after the `tokens` that were not pushed. An end token is treated like a stop string."""

@@ -59,7 +59,7 @@ class PromptReader(NamedTuple):
         # Tokenizing takes time and memory, so a text that cannot fit is refused without it.
         most = self.max_model_len
         if not truncates and len(text) > 8 * most and len(text) > self.tokenizer.longest_token * most:
-            raise RequestError(f"{name} is too long: it has {len(text)} characters, and max_model_len is {most}.")
+            raise too_long(name, f"{len(text)} characters", most)
         return text, None, salt
 
     def _check(self, name: str, given: Any, keep: slice) -> np.ndarray:
@@ -72,11 +72,16 @@ class PromptReader(NamedTuple):
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise RequestError(f"{name} must be a string, or have a flat list of integers as prompt_token_ids.")
         if len(tokens := tokens[keep]) >= self.max_model_len:
-            raise RequestError(
-                f"{name} is too long: it has {len(tokens)} tokens, and max_model_len is {self.max_model_len}, "
-                "which must leave room for at least one token of output."
-            )
+            raise too_long(name, f"{len(tokens)} tokens", self.max_model_len)
         for token in (tokens.min(), tokens.max()):
             if not 0 <= token < self.vocabulary:
                 raise RequestError(f"{name} has {token} in prompt_token_ids; the vocabulary has {self.vocabulary} ids.")
         return tokens.astype(np.int32)
+
+
+def too_long(name: str, size: str, most: int) -> RequestError:
+    """Clients that shorten a conversation and try again look for the words of the second sentence."""
+    return RequestError(
+        f"{name} is too long: it has {size}, and max_model_len is {most}. "
+        f"This model's maximum context length is {most} tokens, for the prompt and at least one token of output."
+    )

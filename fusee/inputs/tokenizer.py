@@ -2,9 +2,11 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import tokenizers
@@ -12,6 +14,12 @@ import tokenizers
 from fusee.errors import CheckpointError, RequestError, summary
 
 FILES = BACKEND, REST = "tokenizer.json", "tokenizer_rest.json"
+# A byte-level vocabulary spells a visible byte as itself, and the others, in order, as the letters from U+0100 on.
+VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+BYTE_OF_LETTER = MappingProxyType(
+    {chr(byte): byte for byte in VISIBLE}
+    | {chr(letter): byte for letter, byte in enumerate(sorted({*range(256)} - {*VISIBLE}), 256)}
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,32 @@ class Tokenizer:
         text: str = self.backend.decode(tokens, skip_special_tokens=skip_special_tokens)
         return text
 
+    def token_text(self, token: int) -> str:
+        """As it reads after other text. Some decoders strip a space from the start."""
+        context, text = self._plain_start
+        return self.decode([*context, token], skip_special_tokens=False).removeprefix(text)
+
+    def token_bytes(self, token: int) -> list[int]:
+        """Exact also for a token that holds part of a character."""
+        text, spelling = self.token_text(token), self.backend.id_to_token(token) or ""
+        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return [int(spelling[1:-1], 16)]
+        if "\ufffd" in text and all(each in BYTE_OF_LETTER for each in spelling):
+            return [BYTE_OF_LETTER[each] for each in spelling]
+        return list(text.encode())
+
+    def ids_of(self, tokens: Sequence[str]) -> list[int]:
+        """Of those that are in the vocabulary."""
+        return [each for each in map(self.backend.token_to_id, tokens) if each is not None]
+
     def special_token_id(self, role: str) -> int | None:
         token = self.special_tokens.get(role)
         return None if token is None else self.backend.token_to_id(token)
+
+    @functools.cached_property
+    def _plain_start(self) -> tuple[list[int], str]:
+        tokens = self.backend.encode("a", add_special_tokens=False).ids
+        return tokens, self.decode(tokens, skip_special_tokens=False)
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:

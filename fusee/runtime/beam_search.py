@@ -1,6 +1,6 @@
 """Beam search, as rounds of one-token requests that share the engine with all other traffic."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,8 @@ class BeamSearch:
 
     def __init__(self, first: Request, asked: BeamSearchParams, ends: Collection[int], token_limit: int) -> None:
         """`first` has the prompt and the limit."""
-        self.asked, self.label, self._limit, self._token_limit = asked, -1, first.limit, token_limit
+        self.first, self.asked, self._limit, self._token_limit = first, asked, first.limit, token_limit
+        self.label = -1  # for the caller
         self._ends = np.array([] if asked.ignore_eos else [*ends], np.int64)
         first.limit, first.logprobs = first.prompt_length + 1, min(2 * asked.beam_width, token_limit)
         first.ignore_eos, first.search = True, self
@@ -59,7 +60,7 @@ class BeamSearch:
         totals = np.array([each.values for each in scores], np.float64)[:, 1:]
         totals += np.array([beam.logprob for beam in self._live] or [0])[:, None]
         ends = (tokens[..., None] == self._ends).any(-1)
-        parents: Sequence[Beam | None] = self._live or [None]
+        parents: list[Beam | None] = [*self._live] or [None]
         self._length += 1
 
         def child(row: int, column: int, ended: bool = False) -> Beam:

@@ -5,27 +5,20 @@ import json
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import llguidance
 import llguidance.numpy
 import numpy as np
 
 from fusee.errors import RequestError
+from fusee.runtime.order import Thinking
 from fusee.runtime.shaping import Masks
 from fusee.sampling_params import StructuredOutputsParams
 
 LONGEST, LONGEST_GRAMMAR = 2**20, 2**17  # characters: of any constraint, and of one in Lark or GBNF
 STACK_BYTES = 2**30  # llguidance recurses along chains of rules, and an overflow would end the process
 _STACK_SIZE_LOCK = threading.Lock()  # the size is one setting for all new threads
-
-
-class Thinking(NamedTuple):
-    """The tokens around a reasoning model's thoughts. A constraint binds the answer that follows them."""
-
-    start: int
-    end: int
-    begun: bool  # by the prompt
 
 
 class Grammars:

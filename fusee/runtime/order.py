@@ -22,6 +22,14 @@ class Sampling(NamedTuple):
     stop_tokens: frozenset[int] = frozenset()
 
 
+class Thinking(NamedTuple):
+    """The tokens around a reasoning model's thoughts. A constraint binds the answer that follows them."""
+
+    start: int
+    end: int
+    begun: bool  # by the prompt
+
+
 class Order(NamedTuple):
     tokens: bytes  # int32
     salt: bytes

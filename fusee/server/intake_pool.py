@@ -1,0 +1,42 @@
+"""Read large bodies in other processes. Parsing holds Python's lock, so in a thread it would stall every stream."""
+
+import asyncio
+import multiprocessing
+import os
+import socket
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextvars import ContextVar
+from typing import TypeVar
+
+from fusee.server.children import become_child
+from fusee.server.intake import Intake
+
+SMALL_BYTES = 2**14  # a few milliseconds of tokenizing
+WORKERS = 3
+
+Result = TypeVar("Result")
+_inherited = ContextVar[Intake]("intake")  # set once, in a worker
+
+
+class IntakePool:
+    def __init__(self, intake: Intake, sockets: Iterable[socket.socket]) -> None:
+        """Make this before any thread or connection: workers are forked, so that they share the tokenizer's memory."""
+        self._intake, context = intake, multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(WORKERS, context, _begin, (intake, os.getpid(), sockets))
+        self._pool.submit(int).result()
+
+    async def read(self, method: Callable[[Intake, bytes], Result], body: bytes) -> Result:
+        if len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size
+            return method(self._intake, body)
+        return await asyncio.wrap_future(self._pool.submit(_read, method, body))
+
+
+def _begin(intake: Intake, parent: int, sockets: Iterable[socket.socket]) -> None:
+    become_child(parent, sockets)
+    os.nice(5)
+    _inherited.set(intake)
+
+
+def _read(method: Callable[[Intake, bytes], Result], body: bytes) -> Result:
+    return method(_inherited.get(), body)

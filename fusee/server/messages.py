@@ -1,0 +1,110 @@
+"""What the two processes tell each other: MessagePack, each message after its length."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from fusee.runtime.order import Order, Sampling, Thinking
+from fusee.runtime.request import ListedScores
+from fusee.sampling_params import BeamSearchParams
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Submit(Message):
+    """Its choices have consecutive labels: `count` for each order."""
+
+    label: int
+    orders: list[Order]
+    count: int
+    sampling: Sampling
+    grammar: str | None
+    thinking: Thinking | None
+    beams: BeamSearchParams | None
+
+    @property
+    def labels(self) -> range:
+        return range(self.label, self.label + self.count * len(self.orders))
+
+
+class Abort(Message):
+    labels: list[int]
+
+
+class TokenizerFiles(Message):
+    files: dict[str, bytes]
+
+
+class Ready(Message):
+    vocabulary: int
+    max_model_len: int
+    token_limit: int
+    end_tokens: frozenset[int]
+    defaults: dict[str, Any]  # of SamplingParams
+    pages: int
+    page_size: int
+    on_gpu: bool
+
+
+class Failed(Message):
+    """The engine could not start."""
+
+    reason: str
+
+
+class Refused(Message):
+    label: int
+    reason: str
+
+
+class Began(Message):
+    """Comes with a choice's first token."""
+
+    label: int
+    cached_tokens: int
+    seated_at: float
+    prompt_scores: list[ListedScores]
+
+
+class Ended(Message):
+    label: int
+    reason: str
+    with_end_token: bool
+
+
+class Step(Message):
+    """Also comes once a second while nothing runs, as a sign of life."""
+
+    time: float  # on the monotonic clock, which the processes share
+    load: tuple[int, int, float, int]  # as `Engine.load`
+    rows: int = 0
+    labels: list[int] = msgspec.field(default_factory=list)
+    tokens: list[int] = msgspec.field(default_factory=list)
+    scores: list[tuple[int, ListedScores]] = msgspec.field(default_factory=list)
+    began: list[Began] = msgspec.field(default_factory=list)
+    ended: list[Ended] = msgspec.field(default_factory=list)
+
+
+ToEngine: TypeAlias = Submit | Abort
+FromEngine: TypeAlias = TokenizerFiles | Ready | Failed | Refused | Step
+
+
+def framed(message: Message) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return len(payload).to_bytes(4) + payload
+
+
+class Unframer:
+    def __init__(self, kinds: Any) -> None:
+        self._decode, self._buffer = msgspec.msgpack.Decoder(kinds).decode, bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        """The messages that these bytes complete."""
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+            messages.append(self._decode(buffer[4:end]))
+            del buffer[:end]
+        return messages
