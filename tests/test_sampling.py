@@ -12,6 +12,7 @@ from fusee.errors import RequestError
 from tests.support.accuracy import DEVICE, Reference, random_prompts
 from tests.support.checkpoints import END, write_checkpoint
 from tests.support.interpreter import interpreted_runner
+from tests.support.scripted import forcing
 
 TOKENS = 258  # of the tokenizer; the model's vocabulary is padded to 301
 PAGE_BYTES = 2 * 2 * 2 * 64 * 16 * 4
@@ -33,16 +34,6 @@ def logits_of(tiny_llama):
 
 def complete(llm, prompt, **parameters):
     return llm.generate([prompt], SamplingParams(**parameters), use_tqdm=False)[0].outputs[0]
-
-
-def forcing(llm, text):
-    """Parameters under which the model can only write these distinct bytes, in order."""
-    tokens = llm.get_tokenizer().encode(text, add_special_tokens=False)
-    assert len(set(tokens)) == len(tokens)
-    biases = {token: 100 * 0.7**index for index, token in enumerate(tokens)}
-    return dict(
-        temperature=0, max_tokens=len(tokens), allowed_token_ids=tokens, logit_bias=biases, repetition_penalty=1e6
-    )
 
 
 def greedy_by_definition(logits_of, prompt, asked, words):
@@ -107,7 +98,7 @@ def test_choices_differ_repeat_under_a_seed_and_never_pick_padding(llm):
 
 
 def test_stop_strings_end_a_request_the_same_streamed_or_not(llm):
-    forced = forcing(llm, "abcd漢")
+    forced = forcing(llm.get_tokenizer(), "abcd漢")
     for extra, text, reason, count in (
         (dict(stop=["xy", "bcd"]), "a", "bcd", 4),
         (dict(stop="bcd", include_stop_str_in_output=True), "abcd", "bcd", 4),

@@ -32,21 +32,21 @@ class Run:
         self.feeds = [Feed(self, index) for index in range(len(labels))]
         self._news: dict[Feed, None] = {}
         self._woken = asyncio.Event()
-        self._error: ApiError | None = None
+        self.error: ApiError | None = None
 
     def wake(self, feed: Feed) -> None:
         self._news[feed] = None
         self._woken.set()
 
     def fail(self, error: ApiError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._woken.set()
 
     async def news(self) -> Iterable[Feed]:
         """Whatever came while the caller was busy comes as one piece. So a busy server does less for each token."""
         await self._woken.wait()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         self._woken.clear()
         news, self._news = self._news, {}
         return news

@@ -49,9 +49,10 @@ class Reply:
             "model": service.options.served_model_name[0],
         }
 
-    def close(self, failed: bool) -> None:
+    def close(self) -> None:
         self._service.link.release(self._run.labels)
-        self._service.metrics.count_unfinished("error" if failed else "abort", self._unfinished)
+        if (error := self._run.error) is None or error.status >= 500:  # a refused request never ran
+            self._service.metrics.count_unfinished("error" if error else "abort", self._unfinished)
 
     async def whole(self) -> bytes:
         deltas: list[list[Delta]] = [[] for _ in self._run.feeds]

@@ -79,18 +79,12 @@ class Routes:
             name = sent_request_id(request) or job.request_id or new_request_id()
             with self._gate.room(job.choices - 1):
                 self._log(name, job)
-                reply, failed = Reply(self._service, job, form, name, arrived), False
-                try:
+                with contextlib.closing(Reply(self._service, job, form, name, arrived)) as reply:
                     if not job.shown.stream:
                         return await self._send(request, await reply.whole(), None, name)
                     async with contextlib.aclosing(reply.chunks()) as chunks:
                         # Headers wait for the first chunk, so that a refusal by the engine still gets its status.
                         return await self._send(request, await anext(chunks), chunks, name)
-                except ApiError:
-                    failed = True
-                    raise
-                finally:
-                    reply.close(failed)
 
     async def _convert(self, method: Callable[[Intake, bytes], bytes], request: web.Request) -> web.StreamResponse:
         async with self._gate.body(request) as body:

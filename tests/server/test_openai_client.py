@@ -215,6 +215,7 @@ def test_beams_equal_those_of_transformers(server, tokenizer, model):
     assert all("".join(each.logprobs.tokens) == each.text for each in reply.choices)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU ends the prefill before the client can leave")
 def test_a_client_that_goes_away_while_queued_in_prefill_or_in_decode(server):
     before = server.metric("request_success_total", finished_reason="abort")
     endless = dict(max_tokens=2000, ignore_eos=True, prompt="a")

@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 REAL_MODEL = os.environ.get("FUSEE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}  # for tests that must act while a request runs
 
 
 def wait_for(condition, seconds=120):
@@ -63,8 +64,8 @@ class Server:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(120)
         connection.connect(("127.0.0.1", self.port))
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
+        head = f"POST {path} HTTP/1.1", "Host: x", f"Authorization: Bearer {self.key}", f"Content-Length: {len(data)}"
+        connection.sendall("\r\n".join(head).encode() + b"\r\n\r\n" + data)
         return connection
 
     def metric(self, name, **labels):

@@ -1,0 +1,155 @@
+"""Request decoding, with no engine."""
+
+import codecs
+import json
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as some
+
+from fusee import vllm_arguments
+from fusee.config import Settings
+from fusee.errors import RequestError
+from fusee.generation import Generation
+from fusee.inputs.prompts import PromptReader
+from fusee.inputs.tokenizer import Tokenizer
+from fusee.server.bodies import Chat, Completion
+from fusee.server.failures import ApiError
+from fusee.server.intake import Intake
+from fusee.server.messages import Submit, ToEngine, Unframer, framed
+from fusee.server.options import ServerOptions
+from tests.support.checkpoints import BEGIN, END, byte_tokenizer
+
+TEMPLATE = "{{ bos_token }}{{ messages | tojson }}{{ extra }}{{ enable_thinking }}"
+TOKENIZER = Tokenizer(byte_tokenizer().backend_tokenizer, {"default": TEMPLATE}, {"bos_token": "<s>"}, 258)
+GENERATION = Generation(Settings(""), PromptReader(TOKENIZER, 301, 400), [END], 258)
+OPTIONS = ServerOptions(["m"], enable_auto_tool_choice=True, tool_call_parser="hermes", max_open_requests=64)
+INTAKE = Intake(GENERATION, OPTIONS, {"top_k": 7, "temperature": 0.5, "max_tokens": 33})
+HELLO = [{"role": "user", "content": "hi"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+def completion(**fields):
+    return INTAKE.completion(json.dumps({"prompt": "hi", **fields}).encode())
+
+
+def chat(**fields):
+    return INTAKE.chat(json.dumps({"messages": HELLO, **fields}).encode())
+
+
+def test_the_models_defaults_fill_what_is_left_out_or_null():
+    first, second = (each.checked.parameters for each in (completion(top_k=None, temperature="0"), chat(unheard_of=1)))
+    assert (first.top_k, first.temperature, first.max_tokens) == (7, 0, 16)
+    assert (second.top_k, second.temperature, second.max_tokens) == (7, 0.5, 33)
+
+
+def test_every_entry_point_gives_one_begin_token():
+    jobs = completion(), completion(prompt="<s>hi"), chat(), chat(add_special_tokens=True)
+    bodies = {"prompt": "hi"}, {"messages": HELLO}
+    counted = [json.loads(INTAKE.tokenize(json.dumps(each).encode()))["tokens"] for each in bodies]
+    assert [tokens.count(BEGIN) for tokens in (*(job.prompts[0].tokens.tolist() for job in jobs), *counted)] == [1] * 6
+
+
+def test_messages_reach_the_template_as_it_expects_them():
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [
+        {"role": "developer", "content": parts, "tool_calls": None},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    (prompt,) = chat(
+        messages=messages, chat_template_kwargs={"extra": "!", "template": 1}, reasoning_effort="none"
+    ).prompts
+    assert json.loads(prompt.text.removeprefix("<s>").removesuffix("!False")) == [
+        {"role": "system", "content": "a\nb"},
+        {"role": "assistant", "content": "", "tool_calls": [call | {"function": {"name": "f", "arguments": {"x": 1}}}]},
+    ]
+
+
+def test_truncation_and_a_body_saved_with_a_byte_order_mark():
+    cut = [
+        completion(prompt=[*range(250)] * 2, truncate_prompt_tokens=2, truncation_side=each)
+        for each in ("left", "right")
+    ]
+    assert [each.prompts[0].tokens.tolist() for each in cut] == [[248, 249], [0, 1]]
+    assert INTAKE.completion(codecs.BOM_UTF8 + '{\r\n"prompt": "é"}\r\n'.encode()).prompts[0].text == "é"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(temperature="warm"), "temperature"),
+        (dict(n=65), "is 65, and --max-open-requests is 64"),
+        (dict(logprobs=True, top_logprobs=21), "asks for 21 tokens, and max_logprobs allows 20"),
+        (dict(top_logprobs=2), "needs logprobs"),
+        (dict(stop=["a"] * 1025), "up to 1024"),
+        (dict(max_tokens=0), "max_tokens"),
+        (dict(best_of=3), "best_of"),
+        (dict(functions=[{"name": "f"}]), "functions"),
+        (dict(guided_whitespace_pattern=" "), "guided_whitespace_pattern"),
+        (dict(structured_outputs={"structural_tag": "a"}), "structured_outputs.structural_tag"),
+        (dict(response_format={"type": "json_schema", "json_schema": {}}), "json_schema.schema"),
+        (dict(guided_regex="a", response_format={"type": "json_object"}), "guided_regex and response_format"),
+        (dict(guided_regex="a", use_beam_search=True), "use_beam_search cannot be combined with structured_outputs"),
+        (dict(guided_regex="a", tools=TOOLS, tool_choice="required"), "one constraint"),
+        (dict(tool_choice="required"), "no tools"),
+        (dict(tools=TOOLS, tool_choice={"function": {"name": "g"}}), "not among the tools"),
+        (dict(chat_template="{{ 1 }}"), "--trust-request-chat-template"),
+        (dict(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "image_url"),
+    ],
+    ids=range(18),
+)
+def test_what_cannot_be_done_is_refused_by_name(fields, message):
+    with pytest.raises(RequestError, match=message):
+        chat(**fields)
+
+
+NAMES = sorted({*Chat.__struct_fields__, *Completion.__struct_fields__, *vllm_arguments.HTTP.neutral, "tokens"})
+INNER = [
+    "type",
+    "function",
+    "name",
+    "parameters",
+    "arguments",
+    "role",
+    "content",
+    "text",
+    "json",
+    "regex",
+    "choice",
+    "1",
+]
+WORDS = [*INNER, "", "auto", "required", "json_object", "assistant", "nan", "inf", "\ud800", "٣", "tool_calls"]
+LEAVES = some.sampled_from([None, True, False, -1, 0, 1, 2, 0.5, 2**31, 2**64, -(2**70), 1e308, HELLO, TOOLS, *WORDS])
+VALUES = LEAVES | some.recursive(
+    LEAVES,
+    lambda inner: some.lists(inner, max_size=3) | some.dictionaries(some.sampled_from(WORDS), inner, max_size=3),
+    max_leaves=6,
+)
+BODIES = some.dictionaries(some.sampled_from(NAMES), VALUES, max_size=3).map(
+    lambda fields: json.dumps({"prompt": "a", "messages": HELLO, "tokens": [1]} | fields).encode()
+)
+
+
+@settings(max_examples=1500)
+@given(
+    BODIES
+    | some.builds(
+        lambda body, at, noise: body[:at] + noise + body[at + 1 :],
+        BODIES,
+        some.integers(0, 99),
+        some.binary(max_size=3),
+    )
+)
+def test_any_body_is_refused_cleanly_or_reaches_the_engine_unchanged(body):
+    for read in (INTAKE.completion, INTAKE.chat, INTAKE.tokenize, INTAKE.detokenize):
+        try:
+            job = pickle.loads(pickle.dumps(read(body)))
+        except (RequestError, ApiError):
+            continue
+        if not isinstance(job, bytes):
+            parameters, sampling, grammar = job.checked
+            orders = [GENERATION.order(each, parameters.max_tokens, parameters.seed) for each in job.prompts]
+            submit = Submit(0, orders, parameters.n, sampling, grammar, job.thinking, job.beams)
+            assert Unframer(ToEngine).feed(framed(submit)) == [submit]

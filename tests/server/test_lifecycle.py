@@ -1,0 +1,81 @@
+import json
+import signal
+import ssl
+import urllib.request
+
+import psutil
+import pytest
+import trustme
+
+from fusee.cli import main
+from tests.support.serving import ON_CPU, serving, wait_for
+
+LONG = dict(prompt="a", max_tokens=1000, ignore_eos=True, n=8)
+
+
+def rest_of(connection):
+    with connection:
+        return b"".join(iter(lambda: connection.recv(2**16), b""))
+
+
+def are_gone(processes):
+    try:
+        return all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_sigterm_to_every_process_drains_and_exits(tiny):
+    with serving(*tiny, **ON_CPU) as server:
+        stream = server.open(LONG | dict(n=1, stream=True, stream_options={"include_usage": True}))
+        stream.recv(1)
+        for each in (server.process, *server.children):
+            each.send_signal(signal.SIGTERM)
+        wait_for(lambda: "Finishing 1 open" in server.log)
+        with pytest.raises(ConnectionError):
+            server.call("/health")
+        assert b'"completion_tokens":1000' in rest_of(stream)
+        assert server.process.wait(60) == 0 and are_gone(server.children)
+
+
+@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "--step-timeout")])
+def test_an_engine_that_dies_or_hangs_fails_every_request_and_the_process(tiny, number, message):
+    with serving(*tiny, "--step-timeout=4", **ON_CPU) as server:
+        stream, whole = server.open(LONG | dict(stream=True)), server.open(LONG)
+        stream.recv(1)
+        wait_for(lambda: server.metric("num_requests_running") == 16)
+        server.engine.send_signal(number)
+        assert message.encode() in rest_of(stream) and rest_of(whole).startswith(b"HTTP/1.1 500")
+        assert server.process.wait(60) == 1 and are_gone(server.children) and message in server.log
+        with pytest.raises(ConnectionError):
+            server.call("/health")
+
+
+def test_https_from_an_artifact_and_no_child_outlives_a_killed_server(tiny, tmp_path):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    engine = [str(each) for each in tiny if "served" not in str(each)]
+    assert main(["compile", *engine, "--target=cpu", "-o", str(tmp_path / "artifact")]) == 0
+    files = (
+        f"--ssl-certfile={tmp_path}/cert.pem",
+        f"--ssl-keyfile={tmp_path}/key.pem",
+        f"--artifact={tmp_path}/artifact",
+    )
+    with serving(*tiny, *files, FUSEE_CACHE_DIR=str(tmp_path / "empty"), **ON_CPU) as server:
+        body = json.dumps(LONG | dict(max_tokens=3)).encode()
+        direct = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
+        )
+        assert json.load(direct.open(f"{server.url}/v1/completions", body))["usage"]["completion_tokens"] == 24
+        assert server.url.startswith("https:") and "Compiling" not in server.log
+        server.process.kill()
+        wait_for(lambda: are_gone(server.children))
+
+
+def test_a_start_that_fails_gives_one_line(tmp_path):
+    with serving(tmp_path, wait=False) as server:
+        assert server.process.wait(120) == 1
+        assert server.log == f"fusee: Cannot read {tmp_path}/config.json: No such file or directory.\n"
