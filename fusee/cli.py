@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fusee.config import DTYPES, Settings
-from fusee.errors import FuseeError, RequestError
+from fusee.errors import FuseeError, RequestError, SettingsError
 from fusee.flag_types import count, json_object, length
 from fusee.sampling_params import SamplingParams
 from fusee.server.flags import add_server_flags, server_options, with_config
@@ -106,6 +106,19 @@ def _bench_engine(options: argparse.Namespace) -> None:
     bench_engine(options.engine, arguments.pop("model"), options.only, arguments)
 
 
+def _bench_serve(options: argparse.Namespace) -> None:
+    from fusee.bench.serve import ServeBench
+
+    bench = ServeBench(options.engine, options.model, options.users, options.arrivals)
+    if options.base_url and options.unknown:
+        raise SettingsError(f"A server that is already running cannot be given {' '.join(options.unknown)}.")
+    if options.base_url:
+        bench.running(options.base_url)
+    else:
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(128 + signal.SIGINT))  # so that it stops its server
+        bench.started(options.unknown)
+
+
 def _profile(options: argparse.Namespace) -> None:
     from fusee.bench.profile import profile
 
@@ -129,9 +142,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     """As in vLLM, a flag may be spelled with underscores."""
     parts = (word.partition("=") if word.startswith("--") else ("", "", word) for word in arguments)
     words = [flag.replace("_", "-") + sign + value for flag, sign, value in parts]
-    if words[:1] != ["serve"]:
+    if words[:1] == ["serve"]:
+        words[1:] = with_config(words[1:])
+    elif words[:2] != ["bench", "serve"]:
         return _parser().parse_args(words)
-    options, unknown = _parser().parse_known_args(["serve", *with_config(words[1:])])
+    options, unknown = _parser().parse_known_args(words)
     options.unknown = unknown
     return options
 
@@ -175,7 +190,9 @@ def _parser() -> argparse.ArgumentParser:
     cache.set_defaults(run=_cache)
     cache.add_argument("action", choices=("list", "verify", "clear"))
 
-    benches = commands.add_parser("bench", help="time the kernels or the engine").add_subparsers(required=True)
+    benches = commands.add_parser("bench", help="time the kernels, the engine or the server").add_subparsers(
+        required=True
+    )
     add = _command(benches, "kernels", _bench_kernels, "time each kernel beside its peers")
     add("model", nargs="?", default="llama-3.2-1b", help=f"{shape} (the default)")
     add("--batches", type=count, nargs="*", default=[1, 16, 64, 256], help="decode batch sizes")
@@ -189,6 +206,16 @@ def _parser() -> argparse.ArgumentParser:
     add("model", help=shape)
     add("--engine", choices=("fusee", "vllm"), default="fusee")
     add("--only", type=lambda text: text.split(","), metavar="A,B", help="the workloads to run (default: all)")
+
+    about = "time fixed workloads over HTTP; flags that are not listed here go to the server"
+    served = benches.add_parser("serve", help=about, description=about, allow_abbrev=False)
+    served.set_defaults(run=_bench_serve)
+    add = served.add_argument
+    add("model", help=f"{shape}; with --base-url, the served name")
+    add("--engine", choices=("fusee", "vllm"), default="fusee")
+    add("--base-url", metavar="URL", help="of a server that is already running (default: start one)")
+    add("--users", type=count, nargs="*", default=[1, 64, 256], help="numbers of clients at once")
+    add("--arrivals", action=argparse.BooleanOptionalAction, default=True, help="also time open-loop traffic")
 
     add = _command(commands, "profile", _profile, "show where a step's time goes")
     add("model", help=shape)

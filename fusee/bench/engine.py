@@ -28,9 +28,8 @@ def bench_engine(engine: str, model: str, only: Sequence[str] | None, options: d
         package, parameters = (importlib.import_module(each) for each in (engine, f"{engine}.sampling_params"))
     except ImportError as error:
         raise SettingsError(f"Cannot import {engine}: {summary(error)}") from error
-    with _checkpoint(model) as folder:
-        config = open_checkpoint(Settings(folder, **_locating(options)), headers_only=True).config
-        length = min(LENGTH, config.get("max_position_embeddings", LENGTH))
+    with checkpoint_of(model) as folder:
+        length = length_for(folder, options)
         workloads = Workloads(package.LLM(folder, **{"max_model_len": length, **options}), parameters, seed=0)
         for name in names:
             row = {"engine": engine, "model": Path(model).name, "workload": name, **_figure(name, workloads)}
@@ -48,12 +47,14 @@ def _figure(name: str, workloads: Workloads) -> dict[str, Any]:
     return {"value": round(statistics.median(values), 2), "unit": unit}
 
 
-def _locating(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in ("revision", "download_dir") if name in options}
+def length_for(model: str, options: dict[str, Any]) -> int:
+    locating = {name: options[name] for name in ("revision", "download_dir") if name in options}
+    config = open_checkpoint(Settings(model, **locating), headers_only=True).config
+    return int(min(LENGTH, config.get("max_position_embeddings", LENGTH)))
 
 
 @contextlib.contextmanager
-def _checkpoint(model: str) -> Iterator[str]:
+def checkpoint_of(model: str) -> Iterator[str]:
     if not is_named_shape(model):
         yield model
         return

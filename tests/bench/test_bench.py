@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 import torch
 
@@ -71,6 +72,18 @@ def test_the_engine_bench_runs_workloads_and_says_which_it_skips(capsys, monkeyp
     timed, skipped = map(json.loads, capsys.readouterr().out.splitlines())
     assert (timed["model"], timed["unit"]) == ("tiny", "ms") and timed["value"] > 0 and "too long" in skipped["skipped"]
     assert main(["bench", "engine", "tiny", "--only", "decode"]) == 1 and "decode_b1" in capsys.readouterr().err
+
+
+def test_the_server_bench_starts_a_server_and_passes_it_flags(capsys):
+    flags = "--max-num-seqs=2", "--max_model_len=512", "--max-num-batched-tokens=256"
+    assert main(["bench", "serve", "tiny", "--users", "2", "--no-arrivals", *flags]) == 0
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["workload"], row["value"] > 0) for row in rows] == [
+        ("start", True),
+        ("http_c2", True),
+        ("http_c2_ttft", True),
+    ]
+    assert all("serve" not in each.cmdline() for each in psutil.Process().children())
 
 
 @pytest.mark.gpu
