@@ -14,7 +14,7 @@ from fusee.compiler.printing import instruction_name
 from fusee.config import Settings
 from fusee.kernels.instructions import Instruction, Product
 from fusee.kernels.values import ANY, values_in
-from fusee.program.program import Statement
+from fusee.program.program import Statement, plan_statements
 from fusee.program.targets import require_gpu
 from fusee.program.testbed import Card, Testbed
 
@@ -31,7 +31,7 @@ def profile(settings: Settings, rows: int, context: int, prefill: bool) -> str:
 def profile_step(testbed: Testbed, ceilings: Ceilings) -> str:
     program, card = testbed.program, testbed.card
     # The tail goes first, as it does between real steps: its weights push all others out of L2.
-    actions = testbed.actions(each for output, step in program.tail for each in step.plan(output, testbed.bucket))
+    actions = testbed.actions(plan_statements(program.tail, testbed.bucket))
     before = card.microseconds(actions)
     figures: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
     for statement in program.body + program.tail:

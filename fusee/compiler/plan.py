@@ -8,15 +8,14 @@ from fusee.compiler.arena import plan_arena
 from fusee.compiler.buckets import body_buckets, decode_sizes
 from fusee.kernels.instructions import Bucket, Instruction, Target
 from fusee.kernels.values import SAMPLES, TOKENS
-from fusee.program.program import Plan, Program, Statement
+from fusee.program.program import Plan, Program, Statement, plan_statements
 
 
 def plan_program(program: Program, target: Target, tuned: Mapping[Hashable, Any] | None = None) -> Plan:
     """A plan with no binaries yet."""
 
     def plan(statements: Iterable[Statement], sizes: dict[str, int], decode_only: bool) -> tuple[Instruction, ...]:
-        bucket = Bucket(target, sizes, program.max_sequences, decode_only, tuned or {})
-        return tuple(each for output, operation in statements for each in operation.plan(output, bucket))
+        return plan_statements(statements, Bucket(target, sizes, program.max_sequences, decode_only, tuned or {}))
 
     bodies = {
         bucket: plan(program.body, {TOKENS: bucket.tokens}, bucket.decode_only)

@@ -8,6 +8,7 @@ from fusee.kernels.aten import Aten
 from fusee.kernels.instructions import Bucket
 from fusee.kernels.rotary import Rotary
 from fusee.kernels.values import ANY, TOKENS
+from fusee.program.program import plan_statements
 
 
 def report(compilation: Compilation) -> str:
@@ -30,7 +31,7 @@ def report(compilation: Compilation) -> str:
         counts = []
         for tokens in sorted({1, min(64, program.max_sequences)}):
             bucket = Bucket(target, {TOKENS: tokens}, program.max_sequences, True, plan.tuned)
-            counts.append(f"{sum(len(each.plan(output, bucket)) for output, each in layer)} a layer at batch {tokens}")
+            counts.append(f"{len(plan_statements(layer, bucket))} a layer at batch {tokens}")
         lines["Launches"] = ", ".join(counts)
         lines["Memory"] += f", activations {plan.arena_bytes / 2**20:.1f} MiB"
         lines["Kernels"] = f"{len(plan.binaries)} for {len(plan.bodies) + len(plan.tails)} buckets"

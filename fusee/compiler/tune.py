@@ -14,7 +14,7 @@ from fusee.compiler.build import binary_of, compile_kernels, fits
 from fusee.kernels.attention import Attention
 from fusee.kernels.instructions import Bucket, Choice, Instruction, Kernel, Launch, Target
 from fusee.kernels.linear import Linear
-from fusee.program.program import Program, Statement
+from fusee.program.program import Program, Statement, plan_statements
 from fusee.program.testbed import Card, Testbed
 
 CONTEXT = 512
@@ -68,6 +68,5 @@ def _choices(statements: Sequence[Statement], bucket: Bucket) -> list[Choice]:
     return [choice for choice in dict.fromkeys(choices) if len(choice.tiles) > 1]
 
 
-def _plan(statements: Sequence[Statement], bucket: Bucket, tuned: Mapping[Hashable, Any]) -> list[Instruction]:
-    bucket = dataclasses.replace(bucket, tuned=tuned)
-    return [each for output, operation in statements for each in operation.plan(output, bucket)]
+def _plan(statements: Sequence[Statement], bucket: Bucket, tuned: Mapping[Hashable, Any]) -> Sequence[Instruction]:
+    return plan_statements(statements, dataclasses.replace(bucket, tuned=tuned))

@@ -85,8 +85,12 @@ def bind(
         tensors = {value.name: _shaped(memory, value, sizes) for value in values_in(instruction)}
         return lambda: tensors[instruction.output.name].copy_(instruction.operation.reference(Step(tensors, sizes)))
 
-    stretches = itertools.groupby(instructions, lambda each: not isinstance(each, Call) or each.capturable)
-    return [Piece([action(each) for each in stretch], capturable) for capturable, stretch in stretches]
+    return [Piece([action(each) for each in stretch], capturable) for capturable, stretch in stretches(instructions)]
+
+
+def stretches(instructions: Iterable[Instruction]) -> Iterable[tuple[bool, Iterable[Instruction]]]:
+    """Cut where a CUDA graph must end or can begin. Each stretch comes with whether one can hold it."""
+    return itertools.groupby(instructions, lambda each: not isinstance(each, Call) or each.capturable)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,13 @@ A step has a body, which runs on all its rows, and a tail, which turns some of t
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from fusee.kernels.instructions import Instruction, Kernel, Operation, Target
+from fusee.kernels.instructions import Bucket, Instruction, Kernel, Operation, Target
 from fusee.kernels.kv_cache import LayerCache
 from fusee.kernels.values import ANY, Value
 from fusee.program.recipes import Recipe
@@ -19,6 +19,10 @@ from fusee.program.recipes import Recipe
 class Statement(NamedTuple):
     output: Value
     operation: Operation
+
+
+def plan_statements(statements: Iterable[Statement], bucket: Bucket) -> tuple[Instruction, ...]:
+    return tuple(each for output, operation in statements for each in operation.plan(output, bucket))
 
 
 class BodyBucket(NamedTuple):
@@ -85,6 +89,11 @@ class Program:
         return sum(storage.bytes({ANY: 1}) for storage in self.storages)
 
     @property
+    def weight_holders(self) -> dict[Value, Value]:
+        """For each weight, the one whose memory it uses. Tied weights are held once."""
+        holders = {(recipe, weight.dtype): weight for weight, recipe in self.weights.items()}
+        return {weight: holders[recipe, weight.dtype] for weight, recipe in self.weights.items()}
+
+    @property
     def weight_bytes(self) -> int:
-        """Tied weights are held once."""
-        return sum({recipe: weight.bytes({}) for weight, recipe in self.weights.items()}.values())
+        return sum(weight.bytes({}) for weight in set(self.weight_holders.values()))

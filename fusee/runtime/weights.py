@@ -31,19 +31,19 @@ class Chunk(NamedTuple):
 
 
 def allocate_weights(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
-    """Tied weights share a tensor."""
-    distinct = {(recipe, weight.dtype): weight.sized({}) for weight, recipe in program.weights.items()}
-    tensors = {key: torch.empty(shape, dtype=key[1], device=device) for key, shape in distinct.items()}
-    return {weight.name: tensors[recipe, weight.dtype] for weight, recipe in program.weights.items()}
+    holders = program.weight_holders
+    held = {
+        each: torch.empty(each.sized({}), dtype=each.dtype, device=device) for each in dict.fromkeys(holders.values())
+    }
+    return {weight.name: held[holder] for weight, holder in holders.items()}
 
 
 @contextlib.contextmanager
 def filling_weights(program: Program, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
     """The weights fill while the body of the `with` runs, and are complete after it."""
     chunks: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
-    for name, recipe in {
-        (each, weight.dtype): (weight.name, each) for weight, each in program.weights.items()
-    }.values():
+    for weight in dict.fromkeys(program.weight_holders.values()):
+        name, recipe = weight.name, program.weights[weight]
         if isinstance(recipe, Constant):
             tensors[name].copy_(program.constants[recipe.name])
         else:

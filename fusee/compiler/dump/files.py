@@ -1,7 +1,6 @@
 """The files of a dump."""
 
 import contextlib
-import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from fusee.compiler.dump.page import page
 from fusee.compiler.pipeline import optimize
 from fusee.compiler.plan import plan_program
 from fusee.compiler.printing import instruction_name, show, show_graph, show_type
-from fusee.kernels.instructions import Call, Instruction, Kernel, Launch
+from fusee.kernels.instructions import Instruction, Kernel, Launch
 from fusee.kernels.values import SAMPLES, TOKENS, values_in
 from fusee.program.job import Job
+from fusee.program.plan_executor import stretches
 from fusee.program.program import Plan
 
 LISTING = "dump_files.txt"
@@ -54,8 +54,7 @@ def _bucket(
     instructions: Sequence[Instruction], sizes: Mapping[str, int], plan: Plan, labels: Mapping[Kernel, str]
 ) -> str:
     lines = []
-    pieces = itertools.groupby(instructions, lambda each: not isinstance(each, Call) or each.capturable)
-    for number, (capturable, piece) in enumerate(pieces, 1):
+    for number, (capturable, piece) in enumerate(stretches(instructions), 1):
         lines.append(f"# Piece {number}: {'one CUDA graph' if capturable else 'outside any graph'}")
         for each in piece:
             name = f"{labels[each.kernel]}{list(each.grid)}" if isinstance(each, Launch) else instruction_name(each)
