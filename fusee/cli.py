@@ -13,7 +13,7 @@ from typing import Any
 
 from fusee.config import DTYPES, Settings
 from fusee.errors import FuseeError, RequestError, SettingsError
-from fusee.flag_types import count, json_object, length
+from fusee.flag_types import count, json_object, length, name_or_none, numbers
 from fusee.sampling_params import SamplingParams
 from fusee.server.flags import add_server_flags, server_options, with_config
 from fusee.waking import wake_gpu
@@ -46,7 +46,8 @@ def _generate(options: argparse.Namespace) -> None:
         max_tokens=options.max_tokens,
         ignore_eos=options.ignore_eos,
     )
-    wake_gpu()
+    if (options.tensor_parallel_size or 1) == 1:
+        wake_gpu()
     gc.disable()
     from fusee.llm import LLM
 
@@ -175,7 +176,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past the end token")
 
-    add = _command(commands, "compile", _compile, "compile a model ahead of time")
+    add = _command(commands, "compile", _compile, "compile a model ahead of time", serves=True)
     add("model", help=model)
     add("-o", "--output", type=Path, metavar="DIR", help="also write a movable artifact here")
     add("--target", help=target)
@@ -234,6 +235,10 @@ def _command(commands: Any, name: str, run: Callable[..., None], summary: str, s
     add("--max-model-len", type=length, help="the most tokens in a request, prompt and output together")
     add("--max-num-seqs", type=int, help="the most requests in a step")
     add("--max-num-batched-tokens", type=count, help="the most tokens in a step")
+    add("--tensor-parallel-size", "-tp", type=count, metavar="N", help="split the model among N GPUs (default: 1)")
+    add("--disable-custom-all-reduce", action=argparse.BooleanOptionalAction, help="use NCCL for every collective")
+    add("--quantization", "-q", type=name_or_none, help="must match the checkpoint's, which is found without this")
+    add("--hf-overrides", type=json_object, metavar="JSON", help="change fields of config.json")
     add("--disable-pass", action="append", metavar="NAME", help="turn an optional pass off; may be repeated")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--tokenizer", help="a hub name or a folder to take the tokenizer from (default: the model)")
@@ -245,6 +250,7 @@ def _command(commands: Any, name: str, run: Callable[..., None], summary: str, s
         add("--gpu-memory-utilization", type=float, help="the largest share of the GPU's memory to use (default: 0.9)")
         add("--kv-cache-memory-bytes", type=count, help="the KV cache's size (default: from the free memory)")
         add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse the KV of earlier prompts")
+        add("--device-ids", type=numbers, metavar="A,B", help="each rank's GPU, among those visible (default: 0,1,...)")
         add("--enforce-eager", action=argparse.BooleanOptionalAction, help="use no CUDA graphs")
         add("--seed", type=int, help="make sampling repeatable")
     return parser.add_argument

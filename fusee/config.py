@@ -19,7 +19,9 @@ DTYPES = MappingProxyType(
         "float": "float32",
     }
 )
-MOST_SEQUENCES = 16384
+MOST_SEQUENCES, MOST_RANKS = 16384, 16
+GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60, 1800  # after which a step counts as hung
+QUANTIZATIONS = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Settings:
     model: str
     dtype: str = "auto"
     max_model_len: int | None = None
+    tensor_parallel_size: int | None = None
+    device_ids: Sequence[int] | None = None
+    disable_custom_all_reduce: bool | None = False
+    quantization: str | None = None
+    hf_overrides: Mapping[str, Any] | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
@@ -55,6 +62,7 @@ class Settings:
         object.__setattr__(self, "dtype", dtype)
         for name, least, most in (
             ("max_model_len", 2, None),
+            ("tensor_parallel_size", 1, MOST_RANKS),
             ("max_num_seqs", 1, MOST_SEQUENCES),
             ("max_num_batched_tokens", 1, None),
             ("kv_cache_memory_bytes", 1, None),
@@ -66,7 +74,7 @@ class Settings:
         if isinstance(self.disable_pass, str):
             object.__setattr__(self, "disable_pass", (self.disable_pass,))
         check_integer(SettingsError, "max_logprobs", self.max_logprobs, -1)
-        for name in ("enable_prefix_caching", "enforce_eager", "trust_remote_code"):
+        for name in ("disable_custom_all_reduce", "enable_prefix_caching", "enforce_eager", "trust_remote_code"):
             if getattr(self, name) not in (True, False, None):  # the string "false" would count as true
                 raise SettingsError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         share = self.gpu_memory_utilization
@@ -75,7 +83,12 @@ class Settings:
         source = self.generation_config
         if source not in ("auto", "vllm") and not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
             raise SettingsError(f"generation_config must be auto, vllm or a folder, not {source!r}.")
-        if not isinstance(self.override_generation_config, Mapping | None):
-            raise SettingsError(f"override_generation_config must be a dict, not {self.override_generation_config!r}.")
+        for name in ("hf_overrides", "override_generation_config"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise SettingsError(f"{name} must be a dict, not {getattr(self, name)!r}.")
+        if self.quantization not in (None, *QUANTIZATIONS):
+            raise SettingsError(f"fusee does not support quantization={self.quantization!r}, only {QUANTIZATIONS}.")
+        for device in self.device_ids or ():
+            check_integer(SettingsError, "Each of device_ids", device, 0)
         if self.logprobs_mode not in ("raw_logprobs", "raw_logits"):
             raise SettingsError(f"logprobs_mode must be raw_logprobs or raw_logits, not {self.logprobs_mode!r}.")

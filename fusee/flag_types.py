@@ -28,3 +28,11 @@ def json_object(text: str) -> dict[str, Any]:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from error
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def name_or_none(text: str) -> str | None:
+    return None if text == "None" else text
+
+
+def numbers(text: str) -> list[int]:
+    return [int(each) for each in text.split(",")]

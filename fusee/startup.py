@@ -1,5 +1,6 @@
 """From settings to a running engine. This is where the cache, the compiler and the runtime meet."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,16 +12,16 @@ from fusee.cache.keys import differences, program_key, tokenizer_key
 from fusee.cache.store import PROGRAM, TOKENIZER, Store
 from fusee.collector import collector_paused
 from fusee.config import Settings
+from fusee.errors import SettingsError
 from fusee.inputs import tokenizer as tokenizing
 from fusee.inputs.prompts import PromptReader
 from fusee.models.checkpoint import Checkpoint, open_checkpoint
 from fusee.models.jobs import make_job
 from fusee.program.job import Job
-from fusee.program.program import Program
 from fusee.program.targets import find_target
-from fusee.runtime.cpu_runner import CpuRunner
+from fusee.runtime import torchrun
 from fusee.runtime.engine import Engine
-from fusee.runtime.runner import Runner
+from fusee.runtime.runners import make_runner
 
 if TYPE_CHECKING:
     from fusee.runtime.grammar import Grammars
@@ -30,10 +31,6 @@ class Started(NamedTuple):
     engine: Engine
     reader: PromptReader
     checkpoint: Checkpoint
-
-    @property
-    def on_gpu(self) -> bool:
-        return not isinstance(self.engine.runner, CpuRunner)
 
     def make_grammars(self) -> "Grammars":
         from fusee.runtime.grammar import Grammars
@@ -45,18 +42,32 @@ class Started(NamedTuple):
 
 def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], object] = len) -> Started:
     """`share_tokenizer` is given the tokenizer's files before the weights are loaded."""
-    with collector_paused():
-        checkpoint, store = open_checkpoint(settings), Store()
-        job = make_job(checkpoint, settings, find_target())
+    place = torchrun.place_among(ranks := settings.tensor_parallel_size or 1)
+    if place and place.rank:
+        from fusee.runtime.rank_worker import follow
+
+        follow(settings, place.rank)
+    if settings.device_ids is not None and ranks == 1 and list(settings.device_ids) != [0]:
+        raise SettingsError("device_ids is for several ranks. Choose a single GPU with CUDA_VISIBLE_DEVICES.")
+    with collector_paused(), contextlib.ExitStack() as on_failure:
+        checkpoint, store, target, group = open_checkpoint(settings), Store(), find_target(), None
+        if ranks > 1:
+            from fusee.runtime.rank_group import RankGroup
+
+            group = on_failure.enter_context(contextlib.closing(RankGroup(settings, target is not None)))
+        job = make_job(checkpoint, settings, target, peers=not group or group.are_peers)
         if settings.artifact is None:
             tokenizer_entry = fetch_tokenizer(store, checkpoint, settings)
-            program = decode(fetch_program(store, job, settings).files)
+            program = decode(files := fetch_program(store, job, settings).files)
         else:
             program, packed = open_artifact(Path(settings.artifact).expanduser(), program_key(job), settings)
-            tokenizer_entry = fetch_tokenizer(store, checkpoint, settings, packed)
+            tokenizer_entry, files = fetch_tokenizer(store, checkpoint, settings, packed), packed.files
         share_tokenizer({name: tokenizer_entry.files[name] for name in tokenizing.FILES})
         tokenizer = tokenizing.from_files(tokenizer_entry.files)
-        runner = make_runner(program, checkpoint, settings)
+        if group:
+            group.load(files, checkpoint)
+        runner = group or make_runner(program, checkpoint, settings)
+        on_failure.pop_all()
     own_end = tokenizer.special_token_id("eos_token")
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
     engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
@@ -85,11 +96,3 @@ def fetch_tokenizer(store: Store, checkpoint: Checkpoint, settings: Settings, pa
         return tokenizing.to_files(tokenizing.load_tokenizer(folder, bool(settings.trust_remote_code)))
 
     return store.fetch(TOKENIZER, key, settings.model, make)
-
-
-def make_runner(program: Program, checkpoint: Checkpoint, settings: Settings) -> Runner:
-    if program.plan is None:
-        return CpuRunner(program, checkpoint, settings)
-    from fusee.runtime.gpu_runner import GpuRunner
-
-    return GpuRunner(program, program.plan, checkpoint, settings)

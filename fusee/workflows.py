@@ -11,7 +11,7 @@ from fusee.collector import collector_paused
 from fusee.config import Settings
 from fusee.errors import ArtifactError, SettingsError
 from fusee.models.checkpoint import open_checkpoint
-from fusee.models.jobs import make_job
+from fusee.models.jobs import make_job, require_one_rank
 from fusee.program.targets import named_target, require_gpu
 from fusee.startup import fetch_program, fetch_tokenizer
 
@@ -20,6 +20,7 @@ def compile_model(settings: Settings, output: Path | None, target_name: str | No
     """Compile into the cache, and into `output` if given. Returns the report."""
     target = named_target(target_name)
     if tune:
+        require_one_rank(settings, "--tune")
         card = require_gpu("--tune")
         if target is None or target.architecture != card.architecture:
             raise SettingsError(f"--tune measures on this GPU, an sm_{card.architecture}, so leave out --target.")

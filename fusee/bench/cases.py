@@ -78,7 +78,7 @@ class Case:
             causal = self.testbed.prefill
             attend = functools.partial(functional.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
             return attend, self._heads(operation)
-        if isinstance(operation, Linear):
+        if isinstance(operation, Linear) and not operation.packing:
             weights = [each[operation.weight.name] for each in self.copies]
             rows = weights[0].new_empty(self.statement.output.rows(self.testbed.bucket.sizes), weights[0].shape[1])
             return functional.linear, [(rows.normal_(), weight) for weight in weights]

@@ -1,5 +1,6 @@
 """The least time that an operation can take: its bytes and its arithmetic, at the card's measured ceilings."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ def work_of(statement: Statement, testbed: Testbed) -> Work:
         for value in set(values_in(statement))
     )
     if isinstance(operation, Linear):
-        return Work(moved, 2 * output.rows(sizes) * operation.weight.bytes({}) / operation.weight.dtype.itemsize)
+        return Work(moved, 2 * output.rows(sizes) * math.prod(operation.shape))
     if isinstance(operation, Attention):
         cache, rows = operation.cache, sizes[TOKENS]
         keys = min(testbed.context, cache.window or testbed.context)

@@ -17,7 +17,7 @@ def describe(statement: Statement) -> str:
         epilogue = operation.epilogue
         extras: dict[str, object] = {"rotary": epilogue.angles, "kv": epilogue.cache, "gated": epilogue.paired}
         extras["residual"] = epilogue.expression.operands("matrix")
-        parts = [*_stages(operation.prologue), "x".join(map(str, operation.weight.shape))]
+        parts = [*_stages(operation.prologue), "x".join(map(str, operation.shape)), *["int4"] * bool(operation.packing)]
         return "product " + "+".join([*parts, *(name for name, present in extras.items() if present)])
     if isinstance(operation, Attention):
         page, window = operation.cache.page, operation.cache.window

@@ -9,7 +9,7 @@ from fusee.config import Settings
 from fusee.errors import SettingsError
 from fusee.kernels.instructions import Target
 from fusee.models.checkpoint import Checkpoint, open_checkpoint
-from fusee.models.jobs import make_job
+from fusee.models.jobs import make_job, require_one_rank
 from fusee.program.job import STORED_DTYPES, TensorHeader
 from fusee.program.program import BodyBucket, Program
 from fusee.startup import fetch_program
@@ -17,11 +17,12 @@ from fusee.startup import fetch_program
 
 def program_for(settings: Settings, target: Target) -> Program:
     """From the cache, so that tuned tiles are the ones measured."""
+    require_one_rank(settings, "This command")
     if is_named_shape(settings.model):
         config, spelling = config_of(settings.model), {dtype: name for name, dtype in STORED_DTYPES.items()}
         weights = random_weights(config, "meta")
         headers = {
-            name: TensorHeader(tuple(each.shape), spelling.get(each.dtype, "")) for name, each in weights.items()
+            name: TensorHeader(tuple(each.shape), spelling.get(each.dtype, "I32")) for name, each in weights.items()
         }
         checkpoint = Checkpoint(Path(), config, headers, {}, {}, Path())
     else:

@@ -14,7 +14,8 @@ from fusee.program.program import Program
 
 REPORT, TOKENIZER_KEY = "report.txt", "tokenizer_key.json"
 OWN_FILES = (MANIFEST, SUMS, TABLE, TENSORS, REPORT, "kernel_*.cubin", "tokenizer*.json")
-FLAGS = ("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "revision")
+FLAGS = ("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "revision", "tensor_parallel_size")
+DIRECT = "direct_collectives"
 
 
 class Artifact(NamedTuple):
@@ -36,7 +37,7 @@ def write_artifact(folder: Path, program: Entry, tokenizer: Entry) -> None:
 
 def open_artifact(folder: Path, wanted: Key, settings: Settings) -> Artifact:
     """`wanted` is the key that a start without the artifact would use."""
-    remedy = f"Build it with: {_command(folder, settings)}"
+    remedy = f"Build it with: {_command(folder, settings, wanted)}"
     try:
         entry = read_entry(folder)
     except ArtifactError as error:
@@ -57,10 +58,14 @@ def _matters(factor: str, built: Key, wanted: Key, settings: Settings) -> bool:
         return bool(built["target"] == wanted["target"] and built[factor] > wanted[factor])
     if factor.startswith(("library ", "target.")):
         return False
+    if factor == "tensor_parallel_size" or (
+        factor == "disable_pass" and DIRECT in {*wanted[factor]} - {*built[factor]}
+    ):
+        return True  # these are set by the machine
     return factor not in (*FLAGS, "disable_pass") or getattr(settings, factor) not in (None, "auto", (), [])
 
 
-def _command(folder: Path, settings: Settings) -> str:
+def _command(folder: Path, settings: Settings, wanted: Key) -> str:
     words = [
         "fusee",
         "compile",
@@ -72,4 +77,6 @@ def _command(folder: Path, settings: Settings) -> str:
     for name in FLAGS:
         if getattr(settings, name) not in (None, "auto"):
             words += [f"--{name.replace('_', '-')}", str(getattr(settings, name))]
-    return shlex.join([*words, *(word for name in settings.disable_pass for word in ("--disable-pass", name))])
+    if settings.hf_overrides:
+        words += ["--hf-overrides", json.dumps(settings.hf_overrides)]
+    return shlex.join([*words, *(word for name in wanted["disable_pass"] for word in ("--disable-pass", name))])

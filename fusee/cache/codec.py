@@ -15,6 +15,7 @@ import torch
 
 from fusee.kernels.aten import Aten, Size
 from fusee.kernels.attention import Attention, AttentionForm, AttentionTile
+from fusee.kernels.collectives import AllGather, AllReduce
 from fusee.kernels.epilogue import Epilogue, EpilogueForm
 from fusee.kernels.expression import Expression
 from fusee.kernels.feed import Feed
@@ -22,23 +23,25 @@ from fusee.kernels.instructions import Call, Kernel, Launch, Product, Target
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
 from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.packed import Packing
 from fusee.kernels.rotary import Angles, Rotary
 from fusee.kernels.rowwise import RowForm, Rowwise
 from fusee.kernels.sample import Sample
 from fusee.kernels.shape_logits import ShapeLogits
+from fusee.kernels.splits import Split
 from fusee.kernels.values import Value
 from fusee.program.program import Binary, BodyBucket, Plan, Program, Statement
-from fusee.program.recipes import Concatenated, Constant, Paired, Stored
+from fusee.program.recipes import Concatenated, Constant, Packed, Paired, Places, Quantized, Share, Stored
 
 CLASSES: Mapping[str, Any] = MappingProxyType(
     {
         each.__name__: each
         for group in (
-            (Aten, Attention, Feed, Linear, Rotary, Rowwise, Sample, ShapeLogits),
-            (Angles, Epilogue, Expression, LayerCache, Size, Value),
+            (AllGather, AllReduce, Aten, Attention, Feed, Linear, Rotary, Rowwise, Sample, ShapeLogits),
+            (Angles, Epilogue, Expression, LayerCache, Packing, Size, Split, Value),
             (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, VectorTile),
             (Binary, BodyBucket, Call, Kernel, Launch, Plan, Product, Program, Statement, Target),
-            (Concatenated, Constant, Paired, Stored),
+            (Concatenated, Constant, Packed, Paired, Places, Quantized, Share, Stored),
         )
         for each in group
     }

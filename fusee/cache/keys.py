@@ -38,6 +38,7 @@ def program_key(job: Job) -> Key:
         "max_model_len": job.max_model_len,
         "max_num_seqs": job.max_sequences,
         "max_num_batched_tokens": job.max_tokens,
+        "tensor_parallel_size": job.ranks,
         "disable_pass": job.disabled_passes,
         "target": f"sm_{target.architecture}" if target else "cpu",
         **{f"target.{name}": value for name, value in (vars(target) if target else {}).items()},

@@ -40,6 +40,7 @@ def lower(trace: Trace, job: Job) -> Program:
         max_model_len=trace.max_model_len,
         max_sequences=job.max_sequences,
         max_tokens=min(job.max_tokens, job.max_sequences * trace.max_model_len),
+        ranks=job.ranks,
     )
 
 

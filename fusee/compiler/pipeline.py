@@ -62,15 +62,15 @@ def compile_program(job: Job, tune: bool = False, progress: bool = False) -> Com
 
 def optimize(job: Job, progress: bool = False, observe: Callable[[fx.Graph], object] = id) -> Compilation:
     """The stages that do not depend on the kind of GPU. `observe` sees the traced graph, and each pass's."""
-    compilation, passes = Compilation(job, progress), enabled_passes(job.disabled_passes)
+    compilation, passes = Compilation(job, progress), enabled_passes(job)
     with compilation.stage("trace"):
         traced = trace(job)
     with compilation.stage("passes"):
         refuse_mutation(traced.graph)
         compilation.lineage = Lineage(traced.graph)
         observe(traced.graph)
-        for rewrite in passes:
-            compilation.matches.append((rewrite.__name__, rewrite(traced.graph)))
+        for name, rewrite in passes:
+            compilation.matches.append((name, rewrite(traced.graph)))
             traced.graph.lint()
             observe(traced.graph)
         verify(traced.graph)

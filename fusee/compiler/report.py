@@ -19,6 +19,7 @@ def report(compilation: Compilation) -> str:
     unfused = Counter(operation_name(each) for each in operations if isinstance(each, Aten | Rotary))
     lines = {
         "Target": f"sm_{target.architecture}" if target else "cpu",
+        **({"Ranks": f"{program.ranks}; the figures below are for each"} if program.ranks > 1 else {}),
         "Limits": f"{program.max_model_len} tokens a request; {program.max_sequences} requests and "
         f"{program.max_tokens} tokens a step",
         "Fusions": ", ".join(f"{name} {count}" for name, count in compilation.matches if name != "clean"),

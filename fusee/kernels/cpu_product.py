@@ -1,5 +1,7 @@
 """The matrix product of the references, arranged for speed on a CPU."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -17,16 +19,21 @@ def cpu_product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     ):
         return functional.linear(rows.to(weight.dtype), weight).float()
     # Without 16-bit instructions, torch multiplies row by row. Widening the weights is many times faster.
-    inputs, columns = rows[0].float(), len(weight)
-    chunk = max(WIDENED_ELEMENTS // weight.shape[1], count)
+    return chunked_product(rows, len(weight), lambda some: weight[some].float())
+
+
+def chunked_product(rows: torch.Tensor, columns: int, widen: Callable[[slice], torch.Tensor]) -> torch.Tensor:
+    """`widen` gives some rows of the weight in fp32."""
+    inputs, (_, count, depth) = rows[0].float(), rows.shape
+    chunk = columns if rows.is_cuda else max(WIDENED_ELEMENTS // depth, count)
     if count >= 256:
         result = inputs.new_empty(count, columns)
         for start in range(0, columns, chunk):
-            torch.mm(inputs, weight[start : start + chunk].float().T, out=result[:, start : start + chunk])
+            torch.mm(inputs, widen(slice(start, start + chunk)).T, out=result[:, start : start + chunk])
         return result[None]
     result = inputs.new_empty(columns, count)  # with few rows, BLAS is faster with the weights on the left
     for start in range(0, columns, chunk):
-        torch.mm(weight[start : start + chunk].float(), inputs.T, out=result[start : start + chunk])
+        torch.mm(widen(slice(start, start + chunk)), inputs.T, out=result[start : start + chunk])
     return result.T.contiguous()[None]
 
 

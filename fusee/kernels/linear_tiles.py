@@ -13,7 +13,7 @@ from fusee.kernels.instructions import Target, blocks, power_of_two
 @dataclass(frozen=True)
 class VectorTile:
     columns: int
-    depth: int  # holds a whole weight row
+    depth: int  # holds a whole weight row, or a stretch of a packed one
     warps: int
 
 
@@ -48,6 +48,21 @@ def candidate_tiles(rows: int, columns: int, depth: int, dtype: torch.dtype, tar
         tiles += [replace(near, columns=2 * near.columns, splits=splits) for splits in (near.splits, 2 * near.splits)]
         tiles += [_wide_tile(width, target) for width in (128, 256) if rows > 64]
     return tuple(dict.fromkeys(tiles))
+
+
+@functools.lru_cache(maxsize=1024)
+def packed_tiles(
+    rows: int, columns: int, depth: int, whole_row: bool, dtype: torch.dtype, target: Target
+) -> tuple[Tile, ...]:
+    """The same for 4-bit weights. With `whole_row`, the prologue is a norm, and cannot be taken in stretches."""
+    if rows == 1 and not (whole_row and depth > 16384):
+        stretch = max(power_of_two(depth) if whole_row else min(power_of_two(depth), 4096), 128)
+        return tuple(VectorTile(width, stretch, max(stretch // 1024, 1)) for width in (8, 4, 16))
+    if rows > 256 or dtype.itemsize > 2:
+        return (None,)
+    height = min(max(power_of_two(rows), 16), 128)
+    splits = max(1, min(2 * target.multiprocessors // (blocks(rows, height) * blocks(columns, 64)), depth // 512, 8))
+    return (MatrixTile(height, 64, 128, splits, 3, 4, True, 1024),)
 
 
 def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:

@@ -21,19 +21,21 @@ class RowForm:
     gathers: bool
     normalizes: bool
     epsilon: float
+    reorders: bool
 
 
 class Rowwise(NamedTuple):
-    """`expression(normalize(source[picks]))`, where each of the three stages is optional."""
+    """`expression(normalize(source[picks]))[order]`, where each of the four stages is optional."""
 
     source: Operand
     picks: Operand | None = None  # the row of `source` that each output row reads
     epsilon: float | None = None  # if set, divide the row by its root mean square
     expression: Expression = VALUE
+    order: Operand | None = None  # a permutation: the column that each output column takes
 
     @property
     def is_pointwise(self) -> bool:
-        return self.picks is None and self.epsilon is None
+        return self.picks is None and self.epsilon is None and self.order is None
 
     @property
     def is_copy(self) -> bool:
@@ -49,15 +51,16 @@ class Rowwise(NamedTuple):
         if self.epsilon is not None:
             rows = rows * (rows * rows).mean(-1, keepdim=True).add_(self.epsilon).rsqrt_()
         result: torch.Tensor = self.expression.evaluate(step, (rows,))
-        return result
+        return result if self.order is None else result.index_select(-1, step[self.order])
 
     def pointers(self) -> tuple[Any, ...]:
         """The `row` argument of `read_row`. An absent operand is stood in for by one that is present."""
         operands = self.expression.operands
-        return self.source, self.picks or self.source, operands("matrix"), operands("vector")
+        return self.source, self.picks or self.source, self.order or self.source, operands("matrix"), operands("vector")
 
     def constants(self) -> dict[str, Any]:
-        form = RowForm(self.source.width, self.picks is not None, self.epsilon is not None, self.epsilon or 0.0)
+        gathers, normalizes, reorders = (each is not None for each in (self.picks, self.epsilon, self.order))
+        form = RowForm(self.source.width, gathers, normalizes, self.epsilon or 0.0, reorders)
         return {"ROW": form, "PROLOGUE": self.expression.numbered()}
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
@@ -71,9 +74,11 @@ class Rowwise(NamedTuple):
 
 @triton.jit
 def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, PDL: tl.constexpr):
-    """Wait for earlier launches, then give one row's `columns` [1, block] in fp32, zero past the width."""
-    source, picks, matrices, vectors = pointers
+    """Wait for earlier launches, then give one row's `columns` [1, ..., block] in fp32, zero past the width."""
+    source, picks, order, matrices, vectors = pointers
     inside = columns < ROW.width
+    if ROW.reorders:
+        columns = tl.load(order + columns, inside, 0)
     vector_tiles = load_each(vectors, columns, inside)
     wait_for_inputs(PDL)
     source_row = row
@@ -82,8 +87,16 @@ def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, 
     tile = tl.load(source + source_row * ROW.width + columns, inside, 0.0).to(tl.float32)
     matrix_tiles = load_each(matrices, row * ROW.width + columns, inside)
     if ROW.normalizes:
-        tile *= tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) / ROW.width + ROW.epsilon)
+        tile = normalize(tile, ROW)
     return tl.where(inside, PROLOGUE((tile,), matrix_tiles, vector_tiles), 0.0)
+
+
+@triton.jit
+def normalize(tile, ROW: tl.constexpr):
+    squares = tl.sum(tile * tile, 1, keep_dims=True)
+    if len(tile.shape) == 3:
+        squares = tl.sum(squares, 2, keep_dims=True)
+    return tile * tl.rsqrt(squares / ROW.width + ROW.epsilon)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from fusee.program.job import TensorHeader
 
 WEIGHTS, INDEX, GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
 SAMPLING_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"
+ROPE, NOT_SCALING = ("rope_scaling", "rope_parameters"), ("rope_theta", "partial_rotary_factor")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 LONGEST_HEADER = 100_000_000  # the safetensors format's own limit, in bytes
 
@@ -56,12 +57,38 @@ def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoin
     headers: dict[str, TensorHeader] = {}
     if not folder.is_dir():
         folder, headers = _from_hub(settings, headers_only)
-    config, locations = _read_json(folder / "config.json"), {}
+    config, locations = _config(folder, settings.hf_overrides or {}), {}
     for file in () if headers else _weight_files(folder):
         for name, (header, location) in _read_headers(folder / file, headers_only).items():
             headers[name], locations[name] = header, location
     generation = _read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
     return Checkpoint(folder, config, headers, locations, generation, _tokenizer_folder(settings, folder))
+
+
+def _config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    config = _read_json(folder / "config.json")
+    for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):  # older checkpoints
+        if not config.get("quantization_config") and (folder / name).exists():
+            config["quantization_config"] = {"quant_method": method} | _read_json(folder / name)
+    return _overridden(config, overrides)
+
+
+def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Rope has two spellings, and an override in either must replace the checkpoint's in either."""
+    result = {**config, **overrides}
+    for name, value in overrides.items():
+        if name.endswith("_config") and isinstance(value, Mapping) and isinstance(config.get(name), Mapping):
+            result[name] = _overridden(config[name], value)
+    if overrides.keys() & {*ROPE, "rope_theta"}:
+        old, new = (
+            next((each[name] for name in ROPE if each.get(name)), dict[str, Any]()) for each in (config, overrides)
+        )
+        if not isinstance(new, Mapping):
+            raise SettingsError(f"rope_scaling and rope_parameters in hf_overrides must be dicts, not {new!r}.")
+        kept = {name: each for name, each in old.items() if name in NOT_SCALING or not overrides.keys() & ROPE}
+        rope = kept | {name: overrides[name] for name in NOT_SCALING if name in overrides} | dict(new)
+        result = {name: each for name, each in result.items() if name not in ROPE} | {"rope_parameters": rope}
+    return result
 
 
 def _tokenizer_folder(settings: Settings, own: Path) -> Path:

@@ -5,8 +5,10 @@ from collections import Counter
 import torch
 
 from fusee.config import Settings
+from fusee.errors import SettingsError
 from fusee.kernels.instructions import Target
 from fusee.models.checkpoint import Checkpoint
+from fusee.models.quantization import check_method
 from fusee.program.job import STORED_DTYPES, Job
 
 MOST_STEP_TOKENS = 65536  # keeps grids and 32-bit offsets in range; a longer prompt just takes more steps
@@ -25,7 +27,11 @@ IRRELEVANT_FIELDS = frozenset(
 )
 
 
-def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None) -> Job:
+def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None, peers: bool = True) -> Job:
+    """`peers` says whether the ranks' GPUs can reach each other's memory."""
+    check_method(checkpoint.config, settings.quantization)
+    ranks = settings.tensor_parallel_size or 1
+    indirect = ranks > 1 and (settings.disable_custom_all_reduce or not peers)
     sequences = settings.max_num_seqs or (256 if target else 64)
     tokens = min(settings.max_num_batched_tokens or max(sequences, 8192 if target else 2048), MOST_STEP_TOKENS)
     return Job(
@@ -36,9 +42,15 @@ def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None) 
         max_sequences=min(sequences, tokens),
         max_tokens=tokens,
         target=target,
-        disabled_passes=tuple(sorted(set(settings.disable_pass))),
+        disabled_passes=tuple(sorted({*settings.disable_pass, *["direct_collectives"] * bool(indirect)})),
         remote_code=checkpoint.folder if settings.trust_remote_code and "auto_map" in checkpoint.config else None,
+        ranks=ranks,
     )
+
+
+def require_one_rank(settings: Settings, purpose: str) -> None:
+    if (settings.tensor_parallel_size or 1) > 1:
+        raise SettingsError(f"{purpose} times one GPU alone, so it cannot be used with --tensor-parallel-size.")
 
 
 def _own_dtype(checkpoint: Checkpoint, target: Target | None) -> torch.dtype:

@@ -7,6 +7,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from fusee.errors import CheckpointError, SettingsError, UnsupportedModelError, summary
+from fusee.models.quantization import Scheme, scheme_of
 from fusee.models.rotary_table import tabulate_rotary
 from fusee.program.job import STORED_DTYPES, Job
 from fusee.program.recipes import Constant, Recipe, Stored
@@ -21,7 +22,7 @@ class Model(NamedTuple):
 
 def build_model(job: Job, attention: str) -> Model:
     """`attention` is the name under which our attention and mask functions are registered."""
-    config = _config(job)
+    scheme, config = scheme_of(job.config), _config(job)
     max_model_len = _length(config, job.max_model_len)
     trusted = job.remote_code is not None and config.model_type not in CONFIG_MAPPING
     try:
@@ -31,22 +32,22 @@ def build_model(job: Job, attention: str) -> Model:
             ).eval()
     except Exception as error:  # the model's own code may fail in any way
         raise UnsupportedModelError(f"Cannot build this {config.model_type} model: {summary(error)}") from error
-    recipes = _stored_recipes(module, job)
+    recipes = _stored_recipes(module, job, scheme)
     constants = tabulate_rotary(module, max_model_len)
     return Model(module, recipes | {name: Constant(name) for name in constants}, constants, max_model_len)
 
 
 def _config(job: Job) -> Any:
-    if job.config.get("quantization_config"):
-        raise UnsupportedModelError("This checkpoint is quantised, and fusee runs only 16-bit and 32-bit weights.")
     kind = str(job.config.get("model_type"))
     if kind not in CONFIG_MAPPING and job.remote_code is None:
         remedy = " Pass trust_remote_code to run the checkpoint's code." if "auto_map" in job.config else ""
         raise UnsupportedModelError(f"transformers does not know the model_type {kind!r} in config.json.{remedy}")
     try:
-        if kind in CONFIG_MAPPING:
-            return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(job.config)))
-        return AutoConfig.from_pretrained(job.remote_code, trust_remote_code=True)
+        own = None if kind in CONFIG_MAPPING else AutoConfig.from_pretrained(job.remote_code, trust_remote_code=True)
+        fields = {name: value for name, value in job.config.items() if name != "quantization_config"}
+        config = (CONFIG_MAPPING[kind] if own is None else type(own)).from_dict(copy.deepcopy(fields))
+        config.name_or_path = "" if own is None else own.name_or_path  # where the model's code is found
+        return config
     except Exception as error:
         raise CheckpointError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
 
@@ -65,7 +66,7 @@ def _length(config: Any, wanted: int | None) -> int:
     return wanted or longest
 
 
-def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
+def _stored_recipes(module: torch.nn.Module, job: Job, scheme: Scheme | None) -> dict[str, Recipe]:
     """Find each parameter in the checkpoint. A tied one is read under its own name if it is stored there too."""
     tensors = module.state_dict(keep_vars=True)
     aliases: dict[int, list[str]] = {}
@@ -73,6 +74,13 @@ def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
         aliases.setdefault(id(tensor), []).append(name)
     recipes: dict[str, Recipe] = {}
     for name, tensor in tensors.items():
+        owner, _, attribute = name.rpartition(".")
+        if isinstance(tensor, torch.nn.Parameter) and name != aliases[id(tensor)][0]:  # untie: tracing keeps one name
+            setattr(module.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(tensor)))
+        is_linear = attribute == "weight" and isinstance(module.get_submodule(owner), torch.nn.Linear)
+        if scheme and is_linear and (layer := scheme.find(owner, tuple(tensor.shape), job.tensors)):
+            recipes[name] = layer
+            continue
         names = [name, *aliases[id(tensor)]]
         names += [each.removeprefix(f"{module.base_model_prefix}.") for each in names]  # saved without the head
         stored = next((each for each in names if each in job.tensors), None)
@@ -84,7 +92,4 @@ def _stored_recipes(module: torch.nn.Module, job: Job) -> dict[str, Recipe]:
         if header.dtype not in STORED_DTYPES:
             raise UnsupportedModelError(f"{stored} is stored as {header.dtype}, which fusee does not read.")
         recipes[name] = Stored(stored)
-        if isinstance(tensor, torch.nn.Parameter) and name != aliases[id(tensor)][0]:  # untie: tracing keeps one name
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(tensor)))
     return recipes

@@ -70,20 +70,28 @@ def stand_for(node: fx.Node, others: Sequence[fx.Node]) -> None:
     node.meta["stands_for"] = frozenset().union(*(each.meta.get("stands_for", ()) for each in (node, *others)))
 
 
-def insert(before: fx.Node, target: Any, arguments: tuple[Any, ...], shape: Sequence[int | str], name: str) -> fx.Node:
-    """A new call ahead of a node, with that node's dtype."""
+def insert(
+    before: fx.Node,
+    target: Any,
+    arguments: tuple[Any, ...],
+    shape: Sequence[int | str],
+    name: str,
+    dtype: torch.dtype | None = None,
+) -> fx.Node:
+    """A new call ahead of a node, by default with that node's dtype."""
     with before.graph.inserting_before(before):
         node = before.graph.create_node("call_function", target, arguments, name=name)
-    node.meta["value"] = Value(node.name, tuple(shape), value_of(before).dtype)
+    node.meta["value"] = Value(node.name, tuple(shape), dtype or value_of(before).dtype)
     return node
 
 
-def merge_weights(parts: Sequence[fx.Node], recipe: Recipe) -> fx.Node:
-    """A new weight that holds the rows of all `parts`, in the order that the recipe gives."""
-    first, rows = value_of(parts[0]), sum(int(value_of(part).shape[0]) for part in parts)
-    with parts[0].graph.inserting_after(parts[0]):
-        node = parts[0].graph.placeholder(f"{first.name}_merged")
-    node.meta = {"value": Value(node.name, (rows, *first.shape[1:]), first.dtype), "recipe": recipe}
+def add_weight(
+    origin: fx.Node, role: str, shape: Sequence[int | str], recipe: Recipe, dtype: torch.dtype | None = None
+) -> fx.Node:
+    """A new weight that is named after another, and by default has its dtype."""
+    with origin.graph.inserting_after(origin):
+        node = origin.graph.placeholder(f"{origin.name}_{role}")
+    node.meta = {"value": Value(node.name, tuple(shape), dtype or value_of(origin).dtype), "recipe": recipe}
     return node
 
 

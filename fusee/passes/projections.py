@@ -6,8 +6,8 @@ from torch import fx
 
 from fusee.kernels.epilogue import Epilogue
 from fusee.kernels.linear import Linear
-from fusee.passes.graph import merge_weights, operation_of
-from fusee.program.recipes import Recipe, Stored
+from fusee.passes.graph import add_weight, operation_of, value_of
+from fusee.program.recipes import Quantized, Recipe, Stored, whole
 
 
 def merge_projections(nodes: Sequence[fx.Node], arrange: Callable[[list[Recipe]], Recipe]) -> Linear | None:
@@ -19,12 +19,14 @@ def merge_projections(nodes: Sequence[fx.Node], arrange: Callable[[list[Recipe]]
         return None
 
     biases = [each.epilogue.bias for each in linears if each.epilogue.bias is not None]
-    recipes = [part.meta["recipe"] for part in (*biases, *(each.weight for each in linears))]
-    if len({each for each in recipes if isinstance(each, Stored)}) < len(recipes):  # a stored row goes to one place
+    recipes = [whole(part.meta["recipe"]) for part in (*(each.weight for each in linears), *biases)]
+    kinds = {each.scattered if isinstance(each, Quantized) else None for each in recipes[: len(linears)]}
+    if len(kinds) > 1 or not all(isinstance(each, Stored | Quantized) for each in recipes):
         return None
 
     def merge(parts: list[fx.Node]) -> fx.Node:
-        return merge_weights(parts, arrange([part.meta["recipe"] for part in parts]))
+        shape = sum(int(value_of(part).shape[0]) for part in parts), *value_of(parts[0]).shape[1:]
+        return add_weight(parts[0], "merged", shape, arrange([part.meta["recipe"] for part in parts]))
 
     epilogue = Epilogue(merge(biases) if biases else None)
     return Linear(linears[0].prologue, merge([each.weight for each in linears]), epilogue)

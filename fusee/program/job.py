@@ -30,3 +30,4 @@ class Job:
     target: Target | None  # None for the CPU
     disabled_passes: tuple[str, ...] = ()
     remote_code: Path | None = None  # the folder whose Python files may be run
+    ranks: int = 1

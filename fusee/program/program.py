@@ -67,6 +67,7 @@ class Program:
     max_model_len: int
     max_sequences: int
     max_tokens: int
+    ranks: int  # each runs this same program, on its own share of the weights
     plan: Plan | None = None  # None for the CPU
 
     @property

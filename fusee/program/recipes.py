@@ -1,10 +1,12 @@
 """How each of a program's fixed tensors is made from a checkpoint's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+
+from fusee.kernels.splits import Split
 
 
 @dataclass(frozen=True)
@@ -13,8 +15,35 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Quantized:
+    """The weight of a linear layer that the checkpoint holds in 4 bits."""
+
+    module: str
+    layout: str  # a key of `quantized_layouts.LAYOUTS`
+    shape: tuple[int, int]  # outputs, inputs
+    group: int  # inputs that share a scale
+    scattered: bool  # a group's inputs are not neighbours (act-order)
+
+
+@dataclass(frozen=True)
 class Constant:
     name: str  # among the program's constants
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's stretch of the rows (axis 0) or the columns, padded with zeros."""
+
+    source: Stored | Quantized
+    axis: int
+    split: Split
+
+
+@dataclass(frozen=True)
+class Places:
+    """For each row of a shared table: its place in this rank's share, or else that of a row of padding."""
+
+    split: Split
 
 
 @dataclass(frozen=True)
@@ -30,19 +59,60 @@ class Paired:
     span: int
 
 
-Recipe: TypeAlias = Stored | Constant | Concatenated | Paired
+@dataclass(frozen=True)
+class Packed:
+    """One tensor of the layout in `kernels/packed.py`, with the inputs sorted by group."""
+
+    source: "Recipe"
+    part: str  # "words", "groups", or "order": the input that each sorted place takes
+    group: int
 
 
-def arrange_rows(recipe: Recipe, count_rows: Callable[[str], int]) -> dict[str, np.ndarray]:
-    """For each stored tensor in the recipe, the row of the result that each of its rows becomes."""
+Recipe: TypeAlias = Stored | Quantized | Constant | Share | Places | Concatenated | Paired | Packed
+
+
+class Block(NamedTuple):
+    """A rectangle of a checkpoint's tensor, and the row of the result that each of its rows becomes."""
+
+    source: Stored | Quantized
+    first_row: int
+    columns: slice
+    places: np.ndarray
+
+
+def leaves(recipe: Recipe) -> Iterator[Recipe]:
+    """Shares count as leaves."""
     if isinstance(recipe, Concatenated):
-        places: dict[str, np.ndarray] = {}
         for part in recipe.parts:
-            before = sum(map(len, places.values()))
-            places |= {name: before + rows for name, rows in arrange_rows(part, count_rows).items()}
-        return places
+            yield from leaves(part)
+    elif isinstance(recipe, Paired | Packed):
+        yield from leaves(recipe.source)
+    else:
+        yield recipe
+
+
+def whole(leaf: Recipe) -> Recipe:
+    return leaf.source if isinstance(leaf, Share) else leaf
+
+
+def arrange(recipe: Recipe, rank: int, count_rows: Callable[[str], int]) -> tuple[list[Block], int]:
+    """The blocks that make up the result, and its number of rows."""
+    if isinstance(recipe, Concatenated):
+        blocks, count = [], 0
+        for some, rows in (arrange(part, rank, count_rows) for part in recipe.parts):
+            blocks += [each._replace(places=count + each.places) for each in some]
+            count += rows
+        return blocks, count
     if isinstance(recipe, Paired):
-        span, half = recipe.span, recipe.span // 2
-        source = arrange_rows(recipe.source, count_rows)
-        return {name: rows // span * span + rows % half * 2 + rows % span // half for name, rows in source.items()}
-    return {recipe.name: np.arange(count_rows(recipe.name))}
+        (blocks, count), span, half = arrange(recipe.source, rank, count_rows), recipe.span, recipe.span // 2
+        moved = [rows // span * span + rows % half * 2 + rows % span // half for *_, rows in blocks]
+        return [each._replace(places=places) for each, places in zip(blocks, moved, strict=True)], count
+    if isinstance(recipe, Share):
+        ((block,), count), own = arrange(recipe.source, rank, count_rows), recipe.split.own(rank)
+        if recipe.axis == 1:
+            return [block._replace(columns=own)] if own.stop > own.start else [], count
+        return [block._replace(first_row=own.start, places=np.arange(own.stop - own.start))], recipe.split.size
+    if not isinstance(recipe, Stored | Quantized):
+        raise TypeError(f"{recipe} is not made of a checkpoint's rows.")
+    count = count_rows(recipe.name) if isinstance(recipe, Stored) else recipe.shape[0]
+    return [Block(recipe, 0, slice(None), np.arange(count))], count

@@ -7,9 +7,11 @@ import torch
 
 from fusee.kernels import step_inputs as fields
 from fusee.kernels.instructions import SCRATCH, Bucket, Instruction, Kernel, Target, blocks
+from fusee.kernels.packed import pack_groups
 from fusee.kernels.values import ANY, SAMPLES, TOKENS, Value, values_in
 from fusee.program.plan_executor import Action, as_bytes, bind
 from fusee.program.program import Binary, Program
+from fusee.program.recipes import Packed
 
 
 class Card:
@@ -113,6 +115,8 @@ class Testbed:
             tensor = torch.zeros(shape, dtype=value.dtype, device=self.card.device)
             if tensor.is_floating_point():  # zeros would hide faults, and run faster than real data
                 tensor.normal_(0, value.width**-0.5 if is_weight and len(shape) == 2 else 1)
+            elif isinstance(recipe := self.program.weights.get(value), Packed):
+                tensor = _random_part(recipe, tensor)
             owner[value.name] = tensor
         return owner[value.name]
 
@@ -139,3 +143,11 @@ class Testbed:
             fields.LAST_SAMPLED: torch.zeros(self.requests),
             **{fields.cache_slots(group): slots[:, group] for group in range(groups)},
         }
+
+
+def _random_part(recipe: Packed, like: torch.Tensor) -> torch.Tensor:
+    if recipe.part == "order":
+        return torch.randperm(len(like)).to(like)
+    bits = torch.randint_like(like, -(2**31), 2**31)
+    scales = torch.rand(like.shape, device=like.device) / 8 * (like.shape[1] * recipe.group) ** -0.5
+    return bits if recipe.part == "words" else pack_groups(scales.half(), bits & 15)

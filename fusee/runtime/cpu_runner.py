@@ -23,7 +23,9 @@ REMEDY = "Free some memory, use a 16-bit dtype, or lower max_num_batched_tokens.
 
 
 class CpuRunner:
-    def __init__(self, program: Program, checkpoint: Checkpoint, settings: Settings) -> None:
+    on_gpu = False
+
+    def __init__(self, program: Program, checkpoint: Checkpoint, settings: Settings, rank: int = 0) -> None:
         sizes = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
         working = 8 * max(output.bytes(sizes) for output, _ in program.body)  # references hold fp32 temporaries
         working += seat_bytes(program)
@@ -32,7 +34,7 @@ class CpuRunner:
         usable = available - program.weight_bytes - working
         self.capacity = size_pool(program, settings, usable * 3 // 4, REMEDY, PREFERRED_POOL_BYTES)
         self.tensors = allocate_weights(program, CPU)
-        with filling_weights(program, checkpoint, self.tensors):
+        with filling_weights(program, checkpoint, self.tensors, rank):
             self.tensors |= allocate_state(program, self.capacity.pages, CPU)
         self._executor = ReferenceExecutor(program, self.tensors)
 

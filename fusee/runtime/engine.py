@@ -116,16 +116,16 @@ class Engine:
                 raise EngineError("This engine is closed.")
             try:
                 yield self._scheduler
-            except BaseException:
+            except BaseException as error:
                 # Ctrl-C can land anywhere, and leave pages on offer that were never written. So start afresh.
-                self._forget(set(self._unfinished))
+                self._forget(set(self._unfinished), "error" if isinstance(error, Exception) else "abort")
                 self._scheduler, self._in_flight = self._new_scheduler(), None
                 self.runner.drain()
                 raise
 
-    def _forget(self, work: set[Work]) -> None:
+    def _forget(self, work: set[Work], reason: str = "abort") -> None:
         for each in work:
-            each.finish_reason = each.finish_reason or "abort"
+            each.finish_reason = each.finish_reason or reason
         self._unfinished -= work
         self._searches -= work
         if self._later_searches:

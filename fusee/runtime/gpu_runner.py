@@ -9,8 +9,9 @@ import torch
 
 from fusee.config import Settings
 from fusee.errors import CapacityError, summary
+from fusee.kernels.collectives import AllGather
 from fusee.kernels.step_inputs import SAMPLE_ROWS
-from fusee.kernels.values import SAMPLES
+from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.cubin_launcher import CubinLauncher
 from fusee.program.plan_executor import Action, PlanExecutor
@@ -26,16 +27,27 @@ DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, 
 
 
 class GpuRunner:
-    def __init__(self, program: Program, plan: Plan, checkpoint: Checkpoint, settings: Settings) -> None:
+    on_gpu = True
+
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        rank: int = 0,
+        shared: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """`shared` are the tensors through which this rank reaches the others."""
         self._stream = torch.cuda.Stream()
         self._launcher = CubinLauncher(self._stream, plan.target.dependent_launch)
         self.graphs = GraphSet()
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = dict(shared or {})
         self._actions: dict[BodyBucket | int, list[Action]] = {}
         try:
             with torch.cuda.stream(self._stream):
                 self._allocate(program, plan, settings)
-                with filling_weights(program, checkpoint, self.tensors):
+                with filling_weights(program, checkpoint, self.tensors, rank):
                     self._prepare(plan, graphs=not settings.enforce_eager)
             torch.cuda.empty_cache()
         except BaseException as error:
@@ -106,7 +118,9 @@ class GpuRunner:
         remedy = f"The GPU has {gibibytes(free)} free of {gibibytes(total)}, and gpu_memory_utilization is {share}. "
         remedy += "Raise gpu_memory_utilization." if usable < free else "Free some of its memory."
         reserve = DRIVER_BYTES + 3 * program.logits.bytes({SAMPLES: program.max_sequences})  # for log-probabilities
-        reserve += seat_bytes(program)
+        most = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
+        gathered = [output.bytes(most) for output, each in program.body + program.tail if isinstance(each, AllGather)]
+        reserve += seat_bytes(program) + 3 * max(gathered, default=0)  # the process group's copies
         lower = " A lower max_num_batched_tokens or max_num_seqs makes a step smaller."
         check_model_fits(program, plan.arena_bytes + reserve, usable, remedy + lower)
 

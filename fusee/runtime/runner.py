@@ -25,6 +25,7 @@ class StepResult(NamedTuple):
 
 class Runner(Protocol):
     capacity: Capacity
+    on_gpu: bool
 
     def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
         """Start a step. Pages are first copied, each (from, to)."""
@@ -94,7 +95,7 @@ def score_step(
     if scoring is None:
         return (), ()
     scores = score(tokens, logits, scoring.top, scoring.normalize) if scoring.top >= 0 else ()
-    if not scoring.prompt_spans:
+    if not len(scoring.prompt_rows):
         return scores, ()
     rows, targets = (
         upload(each, tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)

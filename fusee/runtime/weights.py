@@ -11,23 +11,21 @@ from typing import NamedTuple
 
 import torch
 
-from fusee.errors import CheckpointError
-from fusee.models.checkpoint import Checkpoint, Location
-from fusee.program.job import STORED_DTYPES
+from fusee.errors import UnsupportedModelError
+from fusee.models.checkpoint import Checkpoint
 from fusee.program.program import Program
-from fusee.program.recipes import Constant, Recipe, Stored, arrange_rows
+from fusee.program.recipes import Block, Constant, Packed, Places, Quantized, Recipe, Share, Stored, arrange, leaves
+from fusee.runtime.quantized_reader import QuantizedReader
+from fusee.runtime.tensor_reader import TensorReader
 
-CHUNK_BYTES = 2**24
+CHUNK_ELEMENTS = 2**23
 MOST_THREADS = 8
 
 
 class Chunk(NamedTuple):
-    """Some rows of a stored tensor, and where they go."""
-
-    location: Location
-    dtype: torch.dtype
+    recipe: Recipe
+    block: Block
     weight: torch.Tensor  # [rows, width]
-    rows: torch.Tensor | slice
 
 
 def allocate_weights(program: Program, device: torch.device) -> dict[str, torch.Tensor]:
@@ -39,21 +37,22 @@ def allocate_weights(program: Program, device: torch.device) -> dict[str, torch.
 
 
 @contextlib.contextmanager
-def filling_weights(program: Program, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+def filling_weights(
+    program: Program, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor], rank: int
+) -> Iterator[None]:
     """The weights fill while the body of the `with` runs, and are complete after it."""
     chunks: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
-    for weight in dict.fromkeys(program.weight_holders.values()):
-        name, recipe = weight.name, program.weights[weight]
-        if isinstance(recipe, Constant):
-            tensors[name].copy_(program.constants[recipe.name])
-        else:
-            for chunk in _chunks(recipe, checkpoint, tensors[name]):
-                chunks.put(chunk)
-    count, stop = min(len(os.sched_getaffinity(0)), MOST_THREADS, max(chunks.qsize(), 1)), threading.Event()
+    device = tensors[next(iter(program.weights)).name].device
+    stop, reader = threading.Event(), TensorReader(checkpoint, device)
     try:
+        for weight in dict.fromkeys(program.weight_holders.values()):
+            for chunk in _begin(program, program.weights[weight], tensors[weight.name], reader, rank):
+                chunks.put(chunk)
+        reader.finish()  # padding is cleared before any thread writes
+        count = min(len(os.sched_getaffinity(0)), MOST_THREADS, max(chunks.qsize(), 1))
         with ThreadPoolExecutor(count) as pool:
             try:
-                workers = [pool.submit(_work, chunks, stop) for _ in range(count)]
+                workers = [pool.submit(_work, chunks, stop, TensorReader(checkpoint, device)) for _ in range(count)]
                 yield
                 for worker in workers:
                     worker.result()
@@ -64,49 +63,70 @@ def filling_weights(program: Program, checkpoint: Checkpoint, tensors: dict[str,
             chunks.get()
 
 
-def _chunks(recipe: Recipe, checkpoint: Checkpoint, tensor: torch.Tensor) -> Iterator[Chunk]:
+def _begin(program: Program, recipe: Recipe, tensor: torch.Tensor, reader: TensorReader, rank: int) -> Iterator[Chunk]:
+    """Fill a small weight at once, or give the chunks of a large one."""
+    if isinstance(recipe, Constant):
+        tensor.copy_(program.constants[recipe.name])
+        return
+    if isinstance(recipe, Places):
+        own = recipe.split.own(rank)
+        tensor.fill_(recipe.split.size - 1)[own, 0] = torch.arange(own.stop - own.start)
+        return
+    headers = reader.checkpoint.headers
+    blocks, _ = arrange(
+        recipe.source if isinstance(recipe, Packed) else recipe, rank, lambda name: (headers[name].shape or (1,))[0]
+    )
+    if isinstance(recipe, Packed) and recipe.part == "order":
+        tensor.copy_(_common_order(blocks, reader))
+        return
+    if any(isinstance(each, Share) and each.split.counts[rank] < each.split.size for each in leaves(recipe)):
+        tensor.zero_()
     weight = torch.atleast_1d(tensor)
     weight = weight.view(len(weight), math.prod(weight.shape[1:]))
-    for name, rows in arrange_rows(recipe, lambda name: (checkpoint.headers[name].shape or (1,))[0]).items():
-        (file, offset), dtype = checkpoint.locations[name], STORED_DTYPES[checkpoint.headers[name].dtype]
-        row_bytes = weight.shape[1] * dtype.itemsize
-        step = max(CHUNK_BYTES // row_bytes, 1)
-        for start in range(0, len(rows), step):
-            end = min(start + step, len(rows))
-            places = slice(start, end) if isinstance(recipe, Stored) else torch.from_numpy(rows[start:end])
-            yield Chunk(Location(file, offset + start * row_bytes), dtype, weight, places)
+    # Repacking holds a byte for each code, a few times over.
+    step = max(CHUNK_ELEMENTS // weight.shape[1] // (4 if isinstance(recipe, Packed) else 1), 1)
+    for block in blocks:
+        for start in range(0, len(block.places), step):
+            yield Chunk(
+                recipe,
+                block._replace(first_row=block.first_row + start, places=block.places[start : start + step]),
+                weight,
+            )
 
 
-def _work(chunks: "queue.SimpleQueue[Chunk]", stop: threading.Event) -> None:
-    buffer, stream = torch.empty(0, dtype=torch.uint8), None
-    while not stop.is_set():
-        try:
-            location, dtype, weight, rows = chunks.get_nowait()
-        except queue.Empty:
-            return
-        if weight.is_cuda and stream is None:
-            # A stream from torch's other pool, so never the one on which graphs are being captured meanwhile.
-            torch.cuda.set_stream(stream := torch.cuda.Stream(weight.device, priority=-1))
-        size = (rows.stop - rows.start if isinstance(rows, slice) else len(rows)) * weight.shape[1] * dtype.itemsize
-        if size > len(buffer):
-            buffer = torch.empty(max(size, CHUNK_BYTES), dtype=torch.uint8, pin_memory=weight.is_cuda)
-        _read(location, buffer[:size])
-        content = buffer[:size].view(dtype).view(-1, weight.shape[1])
-        if isinstance(rows, slice):
-            weight[rows].copy_(content, non_blocking=True)
-        else:
-            content = content.to(weight.device, non_blocking=True).to(weight.dtype)
-            weight.index_copy_(0, rows.to(weight.device, non_blocking=True), content)
-        if stream is not None:
-            stream.synchronize()  # before the buffer is filled again
+def _common_order(blocks: list[Block], reader: TensorReader) -> torch.Tensor:
+    layers = [each.source for each in blocks if isinstance(each.source, Quantized)]
+    first, *others = (QuantizedReader(reader, layer, slice(0), slice(None)).order() for layer in layers)
+    if not all(torch.equal(first, each) for each in others):
+        raise UnsupportedModelError(
+            f"{layers[0].module} and the layers beside it order their inputs differently, so they cannot be merged. "
+            "Pass --disable-pass fuse_qkv --disable-pass merge_gated."
+        )
+    return first
 
 
-def _read(location: Location, buffer: torch.Tensor) -> None:
-    try:
-        with location.file.open("rb") as file:
-            file.seek(location.offset)
-            count = file.readinto(buffer.numpy().data)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read the weights file {location.file}: {error.strerror}.") from error
-    if count < len(buffer):
-        raise CheckpointError(f"The weights file {location.file} was cut short while it was read.")
+def _work(chunks: "queue.SimpleQueue[Chunk]", stop: threading.Event, reader: TensorReader) -> None:
+    if reader.device.type == "cuda":
+        # A stream from torch's other pool, so never the one on which graphs are being captured meanwhile.
+        torch.cuda.set_stream(torch.cuda.Stream(reader.device, priority=-1))
+    with contextlib.suppress(queue.Empty):
+        while not stop.is_set():
+            _fill(reader, *chunks.get_nowait())
+    reader.finish()
+
+
+def _fill(reader: TensorReader, recipe: Recipe, block: Block, weight: torch.Tensor) -> None:
+    source, first_row, columns, places = block
+    rows = slice(first_row, first_row + len(places))
+    if isinstance(source, Stored):
+        content = reader.stage(source.name, rows, columns)
+    elif isinstance(recipe, Packed):
+        content = getattr(QuantizedReader(reader, source, rows, columns), recipe.part)(recipe.group)
+    else:
+        content = QuantizedReader(reader, source, rows, columns).floats()
+    filled = weight[:, : content.shape[1]]
+    if (places[1:] - places[:-1] == 1).all():
+        filled[places[0] : places[-1] + 1].copy_(content, non_blocking=True)
+    else:
+        content = content.to(weight.device, non_blocking=True).to(weight.dtype)
+        filled.index_copy_(0, torch.from_numpy(places).to(weight.device, non_blocking=True), content)

@@ -46,7 +46,7 @@ def run_engine(settings: Settings, line: socket.socket) -> None:
     gc.enable()
     engine, (_, vocabulary, longest), capacity = started.engine, started.reader, started.engine.runner.capacity
     facts = vocabulary, longest, engine.token_limit, engine.end_tokens, defaults, capacity.pages, capacity.page_size
-    line.sendall(framed(Ready(*facts, started.on_gpu)))
+    line.sendall(framed(Ready(*facts, engine.runner.on_gpu)))
     with contextlib.suppress(ConnectionError):
         StepLoop(started, line).run()
 

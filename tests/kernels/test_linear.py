@@ -7,6 +7,7 @@ from fusee.kernels.expression import SECOND_VALUE, VALUE, Expression, leaf
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
 from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.packed import Packing, pack_groups, pack_words, unpack
 from fusee.kernels.rotary import Angles
 from fusee.kernels.rowwise import Rowwise
 from fusee.kernels.step_inputs import POSITIONS
@@ -22,29 +23,34 @@ TILES = {
 }
 
 
-def residual(case, dtype):
+def residual(case, dtype, depth=DEPTH):
     shape = (1, TOKENS, 75)
     added = Expression("add", (leaf("matrix", case.random("residual", shape, dtype)), VALUE))
-    return Rowwise(case.random("source", (1, TOKENS, DEPTH), dtype)), 75, Epilogue(None, added), 75
+    return Rowwise(case.random("source", (1, TOKENS, depth), dtype)), 75, Epilogue(None, added), 75
 
 
-def normalized(case, dtype):
-    gain = Expression("mul", (leaf("vector", case.random("gain", (DEPTH,), dtype)), VALUE))
-    return Rowwise(case.random("source", (1, TOKENS, DEPTH), dtype, scale=5), epsilon=1e-5, expression=gain)
+def normalized(case, dtype, depth=DEPTH):
+    gain = Expression("mul", (leaf("vector", case.random("gain", (depth,), dtype)), VALUE))
+    return Rowwise(case.random("source", (1, TOKENS, depth), dtype, scale=5), epsilon=1e-5, expression=gain)
 
 
-def gated(case, dtype):
+def gated(case, dtype, depth=DEPTH):
     product = Expression("mul", (Expression("silu", (VALUE,)), SECOND_VALUE))
-    return normalized(case, dtype), 90, Epilogue(case.random("bias", (90,), dtype), product, paired=True), 45
+    return normalized(case, dtype, depth), 90, Epilogue(case.random("bias", (90,), dtype), product, paired=True), 45
 
 
-def queries_keys_values(case, dtype):
+def queries_keys_values(case, dtype, depth=DEPTH):
     rows, cache = case.bucket.sizes[TOKENS], LayerCache(0, 1, 2, None, PageForm(2, 8, 12), dtype)
     case.given(cache.storage, torch.full((6, 2, 2, 8, 12), torch.nan))
     case.given(cache.slots, torch.randperm(48)[:rows])
     positions = case.given(POSITIONS, torch.randint(50, (1, rows)))
     angles = Angles(case.random("table", (50, 12), torch.float32), positions)
-    return normalized(case, dtype), 120, Epilogue(case.random("bias", (120,), dtype), cache=cache, angles=angles), 72
+    return (
+        normalized(case, dtype, depth),
+        120,
+        Epilogue(case.random("bias", (120,), dtype), cache=cache, angles=angles),
+        72,
+    )
 
 
 @pytest.mark.parametrize("form", [residual, gated, queries_keys_values])
@@ -58,6 +64,47 @@ def test_each_kernel_with_each_fusion(form, tile_name, dtype):
     prologue, columns, epilogue, width = form(case, dtype)
     operation = Linear(prologue, case.random("weight", (columns, DEPTH), dtype, scale=0.1), epilogue)
     output = Value("output", (1, TOKENS, width), dtype)
+    case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+
+
+PACKED_TILES = {
+    "vector": (2, VectorTile(columns=16, depth=512, warps=1)),
+    "stretches": (1, VectorTile(columns=32, depth=128, warps=1)),
+    "matrix": (21, MatrixTile(32, 64, 128, splits=1, stages=2, warps=4, transposed=True, prefetch=256)),
+    "split": (9, MatrixTile(16, 64, 128, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
+    "blas": (7, None),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "group", "reorders"),
+    [(residual, 128, False), (residual, 32, True), (gated, 64, True), (queries_keys_values, 128, False)],
+)
+@pytest.mark.parametrize(
+    ("tile_name", "dtype"),
+    [(name, dtype) for name in PACKED_TILES for dtype in DTYPES if dtype.itemsize == 2 or name in ("vector", "blas")],
+)
+def test_each_kernel_reads_packed_weights(form, group, reorders, tile_name, dtype):
+    rows, tile = PACKED_TILES[tile_name]
+    case, depth = Case({TOKENS: rows}), 384
+    prologue, columns, epilogue, width = form(case, dtype, depth)
+    if tile_name == "stretches":
+        prologue = prologue._replace(epsilon=None)
+    if reorders:
+        prologue = prologue._replace(order=case.given(Value("order", (depth,), torch.int32), torch.randperm(depth)))
+    codes, zeros = (torch.randint(16, (columns, each), dtype=torch.uint8) for each in (depth, depth // group))
+    scales = (0.01 * torch.randn(zeros.shape)).half()
+    words, groups = pack_words(codes, group), pack_groups(scales, zeros)
+    dense = (codes.float() - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
+    assert torch.equal(unpack(words, groups), dense)
+    words, groups = (
+        case.given(Value(name, tuple(each.shape), torch.int32), each)
+        for name, each in dict(words=words, groups=groups).items()
+    )
+    operation, output = (
+        Linear(prologue, words, epilogue, Packing(groups, dtype)),
+        Value("output", (1, TOKENS, width), dtype),
+    )
     case.check(operation, output, operation.plan_with(tile, output, case.bucket))
 
 

@@ -15,6 +15,14 @@ def random_prompts(lengths, vocabulary=256, seed=0):
     return [generator.integers(vocabulary, size=length).tolist() for length in lengths]
 
 
+def on_ranks(count):
+    """Settings for that many ranks, which share the GPUs that there are."""
+    if not torch.cuda.is_available():
+        return dict(tensor_parallel_size=count)
+    devices = [rank % torch.cuda.device_count() for rank in range(count)]
+    return dict(tensor_parallel_size=count, device_ids=devices, gpu_memory_utilization=0.5)
+
+
 def open_for_logits(folder, **settings):
     return LLM(folder, logprobs_mode="raw_logits", **settings)
 

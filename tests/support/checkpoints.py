@@ -14,6 +14,7 @@ TINY = dict(
     vocab_size=301,
     max_position_embeddings=1024,
 )
+GROUPED = dict(hidden_size=192, intermediate_size=160, head_dim=32)  # every product's inputs come in 32s
 QWEN_HALF_B = dict(
     hidden_size=896,
     intermediate_size=4864,

@@ -11,8 +11,12 @@ from tests.support.interpreter import H100, SMALL_CARD
 
 def optimized(folder, family, dtype="auto", disable_pass=(), **changes):
     """The program of a tiny model for the H100, before planning."""
-    settings = Settings(str(write_checkpoint(folder, family, **changes)), dtype, disable_pass=disable_pass)
-    return optimize(make_job(open_checkpoint(settings), settings, H100)).program
+    return program_of(write_checkpoint(folder, family, **changes), dtype=dtype, disable_pass=disable_pass)
+
+
+def program_of(folder, **given):
+    settings = Settings(str(folder), **given)
+    return optimize(make_job(open_checkpoint(settings, headers_only=True), settings, H100)).program
 
 
 def planned(folder, family, dtype):

@@ -1,0 +1,56 @@
+"""What the leader, which has the scheduler, and the ranks tell each other."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusee.framing import Message
+from fusee.runtime.page_tables import Capacity
+from fusee.runtime.shaping import RowEdit
+
+
+class Begin(Message):
+    rank: int
+    device: int | None  # None for the CPU
+    backend: str  # of the process group
+    store_file: str | None  # None under torchrun, which has a store
+    settings: dict[str, Any]  # those that a runner reads
+    tensors_digest: str
+    program: dict[str, bytes]
+
+
+class Body(Message):
+    inputs: dict[str, np.ndarray]
+    page_copies: Sequence[tuple[int, int]]
+
+
+class Tail(Message):
+    number: int
+    edits: Sequence[RowEdit]
+    masks: np.ndarray | None
+    scoring: tuple[bool, int, int, np.ndarray, np.ndarray] | None  # a Scoring without its requests
+
+
+class Drain(Message):
+    pass
+
+
+class Loaded(Message):
+    capacity: Capacity
+
+
+class Stepped(Message):
+    number: int
+    tokens: np.ndarray
+    scores: Sequence[np.ndarray]  # from rank 0 alone, like the next
+    prompt_scores: Sequence[np.ndarray]
+
+
+class Broken(Message):
+    kind: str  # the name of one of fusee's errors
+    reason: str
+
+
+ToRank: TypeAlias = Begin | Body | Tail | Drain
+FromRank: TypeAlias = Loaded | Stepped | Broken
