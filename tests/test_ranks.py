@@ -17,8 +17,9 @@ from fusee.errors import ArtifactError, CapacityError, EngineError
 from fusee.sampling_params import BeamSearchParams, StructuredOutputsParams
 from tests.support.accuracy import Reference, greedy_run, on_ranks, open_for_logits, random_prompts
 from tests.support.checkpoints import GROUPED, write_checkpoint
+from tests.support.processes import are_gone
 from tests.support.quantized import write_quantized
-from tests.support.serving import are_gone, wait_for
+from tests.support.serving import wait_for
 
 SMALL = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=48, max_model_len=512)
 THREE_KEY_HEADS = dict(num_attention_heads=9, num_key_value_heads=3, head_dim=8, hidden_size=72)
@@ -119,8 +120,8 @@ def test_engines_in_turn_leave_no_process_thread_or_file(tiny_llama, tmp_path):
 
 
 def test_a_script_needs_no_guard_and_its_ranks_end_when_it_is_killed(tiny_llama, tmp_path):
-    script = f"import fusee\nllm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | on_ranks(2)})\nprint('once', flush=True)\ninput()"
-    (tmp_path / "script.py").write_text(script)
+    start = f"llm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | on_ranks(2)})"
+    (tmp_path / "script.py").write_text(f"import fusee\n{start}\nprint('once', flush=True)\ninput()")
     options = dict(
         stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     )

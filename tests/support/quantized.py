@@ -49,7 +49,9 @@ def quantize(name, weight, group):
     outputs, inputs = weight.shape
     order = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))  # the same for q, k and v
     group_of = (order if "act-order" in name else torch.arange(inputs)) // group
-    largest = torch.zeros(outputs, -(-inputs // group)).index_reduce_(1, group_of, weight.abs(), "amax")
+    largest = torch.zeros(outputs, -(-inputs // group)).scatter_reduce(
+        1, group_of.expand_as(weight), weight.abs(), "amax"
+    )
     scales = (largest / 7).clamp(min=1e-4).half()
     lowest = 1 if name == "gptq act-order" else 0  # AutoGPTQ cannot store a zero point of 0
     zeros = torch.randint(7, 10, scales.shape).where(
