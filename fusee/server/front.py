@@ -63,6 +63,7 @@ def run_front(
         patience = options.step_timeout or (GPU_STEP_SECONDS if ready.on_gpu else CPU_STEP_SECONDS)
         chores = [link.watch(patience), *([] if options.disable_log_stats else [_log_statistics(metrics)])]
         tasks = [*map(asyncio.create_task, chores)]
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or closed connections would block a restart
         try:
             await _serve_until_stopped(
                 web.SockSite(runner, listener, ssl_context=tls, backlog=4096), gate, link, options

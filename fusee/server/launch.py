@@ -57,6 +57,8 @@ def _bind(options: ServerOptions) -> socket.socket:
         listener.bind((options.host.strip("[]"), options.port))
     except (OSError, TypeError) as error:
         raise SettingsError(f"Cannot listen on {options.host!r}, port {options.port}: {error}") from error
+    # While this is set and nobody listens, a second server could bind too. It is set again just before listening.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return listener
 
 

@@ -3,6 +3,9 @@ import socket
 import pytest
 
 from fusee.cli import main
+from fusee.errors import SettingsError
+from fusee.server.launch import _bind
+from fusee.server.options import ServerOptions
 
 
 @pytest.fixture
@@ -73,3 +76,8 @@ def test_a_port_that_is_taken_is_reported_before_the_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "a", "--port", str(taken.getsockname()[1])]) == 1
     assert "already in use" in capsys.readouterr().err
+
+
+def test_a_server_that_is_still_starting_holds_its_port():
+    with _bind(ServerOptions(["a"], port=0)) as first, pytest.raises(SettingsError, match="already in use"):
+        _bind(ServerOptions(["a"], port=first.getsockname()[1]))

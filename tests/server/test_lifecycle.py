@@ -25,7 +25,7 @@ def are_gone(processes):
         return False
 
 
-def test_sigterm_to_every_process_drains_and_exits(tiny):
+def test_sigterm_to_every_process_drains_and_exits_and_the_port_can_be_used_again(tiny):
     with serving(*tiny, **ON_CPU) as server:
         stream = server.open(LONG | dict(n=1, stream=True, stream_options={"include_usage": True}))
         stream.recv(1)
@@ -36,6 +36,8 @@ def test_sigterm_to_every_process_drains_and_exits(tiny):
             server.call("/health")
         assert b'"completion_tokens":1000' in rest_of(stream)
         assert server.process.wait(60) == 0 and are_gone(server.children)
+    with serving(*tiny, port=server.port, **ON_CPU) as again:
+        assert again.call("/health")[0] == 200
 
 
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "--step-timeout")])

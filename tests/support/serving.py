@@ -79,9 +79,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, key="none", wait=True, **variables):
+def serving(*arguments, key="none", wait=True, port=0, **variables):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
-        line = [sys.executable, "-m", "fusee", "serve", *map(str, arguments), "--port=0"]
+        line = [sys.executable, "-m", "fusee", "serve", *map(str, arguments), f"--port={port}"]
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         threads = {"OMP_NUM_THREADS": "1"} if "PYTEST_XDIST_WORKER" in os.environ else {}
         process = subprocess.Popen(line, stdout=file, stderr=file, env=environment | threads | variables)
