@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -26,6 +27,7 @@ SHORT_FLAGS = MappingProxyType(
     }
 )
 LISTS = "cudagraph_capture_sizes", "lora_modules"
+DOTTED = re.compile(r"(--[\w-]+|-cc)(\.[\w-]+)+")
 SWITCHES = "async_", "calculate_", "disable_", "enable_", "skip_", "use_"  # how the names of flags with no value begin
 
 
@@ -75,6 +77,7 @@ def add_server_flags(add: Callable[..., Any]) -> None:
 
 def with_config(arguments: Sequence[str]) -> list[str]:
     """The arguments after `serve`, with those of a --config file before them."""
+    arguments = _without_dots(arguments)
     finder = argparse.ArgumentParser("fusee serve", add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     if (path := finder.parse_known_args(arguments)[0].config) is None:
@@ -114,6 +117,28 @@ def server_options(given: argparse.Namespace, unknown: Sequence[str]) -> ServerO
 def _unimplemented_names(*tables: vllm_arguments.Unimplemented) -> list[str]:
     names = {name for table in tables or UNIMPLEMENTED for name in (*table.harmless, *table.neutral)}
     return sorted(names - ServerOptions.__dataclass_fields__.keys())
+
+
+def _without_dots(arguments: Sequence[str]) -> list[str]:
+    """As in vLLM, `--flag.a.b=1 --flag.c 2` stands for `--flag='{"a": {"b": 1}, "c": 2}'`."""
+    kept, objects, words = [], dict[str, Any](), iter(arguments)
+    for word in words:
+        name, sign, value = word.partition("=")
+        if not DOTTED.fullmatch(name):
+            kept.append(word)
+            continue
+        flag, _, path = name.partition(".")
+        *outer, key = flag, *path.replace("-", "_").split(".")
+        inner = objects
+        for each in outer:
+            if not isinstance(inner := inner.setdefault(each, {}), dict):
+                raise SettingsError(f"{name} sets a key of {each}, which is not an object.")
+        if (given := value if sign else next(words, "--")).startswith("--"):
+            raise SettingsError(f"{name} needs a value.")
+        inner[key] = _literal(given.lower() if given in ("True", "False") else given)
+    if both := objects.keys() & {word.partition("=")[0] for word in kept}:
+        raise SettingsError(f"Give {min(both)} as JSON or key by key, not both.")
+    return [*kept, *(f"{flag}={json.dumps(fields)}" for flag, fields in objects.items())]
 
 
 def _words(name: str, value: Any) -> list[str]:

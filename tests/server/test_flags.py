@@ -31,6 +31,15 @@ def test_a_command_line_written_for_vllm(parsed):
     assert (options.served_model_name, options.api_key, options.host) == (["x_y", "z"], ["a_b"], "127.0.0.1")
 
 
+def test_a_json_flag_may_be_given_key_by_key(parsed):
+    settings, options = parsed(
+        *("--default-chat-template-kwargs.enable_thinking=False", "--default_chat_template_kwargs.a.b", "c.d", "x.y"),
+        *("--override-generation-config.top_k", -1, "-cc.cudagraph_mode=FULL", "--compilation-config.mode=3"),
+    )
+    assert options.default_chat_template_kwargs == {"enable_thinking": False, "a": {"b": "c.d"}}
+    assert (settings.model, settings.override_generation_config) == ("x.y", {"top_k": -1})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_yields_to_the_command_line(parsed, tmp_path, encoding):
     lines = ["model: a", "port: 1", "enforce_eager: true", "enable-prefix-caching: false", "seed:"]
@@ -64,8 +73,12 @@ def test_a_template_saved_on_windows_reads_like_a_clean_one(parsed, tmp_path):
         (["--chat-template", "{% if %}"], "error in line 1"),
         (["--config", "missing.yaml"], "Cannot read --config"),
         (["--ssl-certfile", "missing.pem"], "Cannot load --ssl-certfile"),
+        (["--speculative-config.method", "ngram"], "speculative_config"),
+        (["-cc.mode", "--port=1"], "needs a value"),
+        (["-cc.mode=1", "-cc.mode.a=1"], "not an object"),
+        (["-cc.mode=1", "-cc", "{}"], "not both"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_refusal_names_its_cause(words, message, capsys):
     assert main(["serve", "a", *words]) == 1
