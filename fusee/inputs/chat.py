@@ -89,17 +89,11 @@ def _plain(message: Any, template: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"A message must be a dict with a role and a content, not {message!r:.60}.")
     content = message.get("content")
-    if content is None and message["role"] != "assistant":
+    if content is None and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"A message with the role {message['role']!r:.60} has no content.")
     parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
-    texts: list[Any] = [
-        part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts
-    ]
-    for text in texts:
-        if not isinstance(text, str):
-            raise RequestError(f"A message's content must be text, not {text!r:.60}.")
     plain = {name: value for name, value in message.items() if value is not None and value != []}
-    plain["content"] = "\n".join(texts)  # a template for text would print a list of parts as Python
+    plain["content"] = "\n".join(map(_text, parts))  # a template for text would print a list of parts as Python
     if plain["role"] == "developer" and "developer" not in template:
         plain["role"] = "system"
     if "reasoning" in plain:
@@ -108,6 +102,15 @@ def _plain(message: Any, template: str) -> dict[str, Any]:
         calls = plain["tool_calls"]
         plain["tool_calls"] = [*map(_plain_call, calls if isinstance(calls, list | tuple) else [None])]
     return plain
+
+
+def _text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise RequestError(f"A message's content must be text, not {part!r:.60}.")
 
 
 def _plain_call(call: Any) -> dict[str, Any]:

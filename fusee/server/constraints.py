@@ -20,17 +20,22 @@ class ToolUse(NamedTuple):
 
 
 def structure_of(asked: Generating) -> StructuredOutputsParams | None:
+    outputs = dict(asked.structured_outputs or {})
+    compact = outputs.pop("disable_any_whitespace", None)  # no constraint itself, so it may go with any
     given = {f"guided_{kind}": {kind: getattr(asked, f"guided_{kind}")} for kind in KINDS}
-    given |= {"structured_outputs": asked.structured_outputs or {}, "response_format": _format(asked.response_format)}
-    given = {field: {name: each for name, each in kinds.items() if each is not None} for field, kinds in given.items()}
+    given |= {"structured_outputs": outputs, "response_format": _format(asked.response_format)}
+    given = {
+        field: {name: each for name, each in kinds.items() if each is not None and (each is not False or name in KINDS)}
+        for field, kinds in given.items()
+    }
     if len(fields := [field for field, kinds in given.items() if kinds]) > 1:
         raise RequestError(f"A request may have one constraint, and this has {' and '.join(fields)}.")
     if not fields:
         return None
     known = StructuredOutputsParams.__dataclass_fields__
-    if unknown := [name for name, each in given[fields[0]].items() if name not in known and each is not False]:
+    if unknown := [name for name in given[fields[0]] if name not in known]:
         raise RequestError(f"fusee does not support structured_outputs.{unknown[0]:.60}.")
-    return StructuredOutputsParams(**{name: each for name, each in given[fields[0]].items() if name in known})
+    return StructuredOutputsParams(**given[fields[0]], disable_any_whitespace=bool(compact))
 
 
 def tool_use_of(asked: Chat, options: ServerOptions) -> tuple[ToolUse | None, StructuredOutputsParams | None]:

@@ -72,7 +72,7 @@ class Intake:
         several = isinstance(asked.prompt, list) and asked.prompt and isinstance(asked.prompt[0], str | list)
         prompts = self._prompts(asked, list(asked.prompt) if several else [asked.prompt])
         logprobs = None if asked.logprobs is False else asked.logprobs
-        job = self._job(asked, prompts, asked.max_tokens, 16, logprobs, structure_of(asked))
+        job = self._job(asked, prompts, 16, logprobs, structure_of(asked))
         if not asked.echo:
             return job
         echoes = [
@@ -86,9 +86,10 @@ class Intake:
         if asked.top_logprobs and not asked.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
         (tools, structure), text = tool_use_of(asked, self._options), self._render(asked)
-        most = asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens
+        if asked.max_completion_tokens is not None:
+            asked.max_tokens = asked.max_completion_tokens
         logprobs = asked.top_logprobs if asked.logprobs else None
-        job = self._job(asked, self._prompts(asked, [text]), most, None, logprobs, structure)
+        job = self._job(asked, self._prompts(asked, [text]), None, logprobs, structure)
         last = asked.messages[-1]
         repeats = asked.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
         thinking = self._thinking(text, last.get("content") if asked.continue_final_message else None)
@@ -163,11 +164,11 @@ class Intake:
         self,
         asked: Completion | Chat,
         prompts: list[Prompt],
-        max_tokens: int | None,
         usual_max_tokens: int | None,
         logprobs: int | None,
         structure: StructuredOutputsParams | None,
     ) -> Job:
+        max_tokens = asked.max_tokens
         room, longest = self._reader.max_model_len, max(len(prompt.tokens) for prompt in prompts)
         if max_tokens is not None and longest + max_tokens > room:
             raise too_long("The request", f"{longest} tokens of prompt and max_tokens {max_tokens}", room)

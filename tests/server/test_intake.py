@@ -67,12 +67,29 @@ def test_messages_reach_the_template_as_it_expects_them():
     ]
 
 
+def test_the_options_of_structured_outputs_are_no_second_constraint():
+    options = {"json": None, "json_object": False, "disable_any_whitespace": True, "disable_fallback": False}
+    for other in (dict(response_format={"type": "json_object"}), dict(guided_json={})):
+        assert chat(structured_outputs=options, **other).checked.parameters.structured_outputs.disable_any_whitespace
+    assert chat(structured_outputs=options).checked.grammar is None
+
+
+def test_parts_and_results_as_other_clients_send_them():
+    parts = [{"type": kind, "text": "a"} for kind in ("input_text", "output_text")]
+    messages = [{"role": "assistant", "content": [*parts, {"type": "refusal", "refusal": "b"}]}, {"role": "tool"}]
+    (prompt,) = chat(messages=messages).prompts
+    assert [each["content"] for each in json.loads(prompt.text.removeprefix("<s>"))] == ["a\na\nb", ""]
+
+
 def test_truncation_and_a_body_saved_with_a_byte_order_mark():
     cut = [
         completion(prompt=[*range(250)] * 2, truncate_prompt_tokens=2, truncation_side=each)
         for each in ("left", "right")
     ]
     assert [each.prompts[0].tokens.tolist() for each in cut] == [[248, 249], [0, 1]]
+    for name in ("max_tokens", "max_completion_tokens"):
+        long = chat(messages=HELLO * 50, truncate_prompt_tokens=-1, **{name: 30})
+        assert (len(long.prompts[0].tokens), long.checked.parameters.max_tokens) == (370, 30)
     assert INTAKE.completion(codecs.BOM_UTF8 + '{\r\n"prompt": "é"}\r\n'.encode()).prompts[0].text == "é"
 
 
