@@ -63,8 +63,10 @@ class PromptReader(NamedTuple):
         return text, None, salt
 
     def _check(self, name: str, given: Any, keep: slice) -> np.ndarray:
+        # numpy would pad each item to the longest string among them, so a small list could take all memory.
+        nested = isinstance(given, list | tuple) and not {str, list, tuple}.isdisjoint(map(type, given))
         try:
-            tokens = np.asarray(given)
+            tokens = np.asarray(None if nested else given)
         except ValueError:  # ragged lists
             tokens = np.asarray(None)
         if tokens.size == 0:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import pickle
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,17 @@ def test_truncation_and_a_body_saved_with_a_byte_order_mark():
 def test_what_cannot_be_done_is_refused_by_name(fields, message):
     with pytest.raises(RequestError, match=message):
         chat(**fields)
+
+
+@pytest.mark.parametrize("wrap", [lambda items: items, lambda items: [items], lambda items: [[items]]], ids=range(3))
+def test_texts_in_place_of_token_ids_are_refused_in_little_memory(wrap):
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="flat list of integers"):
+            completion(prompt=wrap([1] * 5000 + ["a" * 5000]))
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 NAMES = sorted({*Chat.__struct_fields__, *Completion.__struct_fields__, *vllm_arguments.HTTP.neutral, "tokens"})
