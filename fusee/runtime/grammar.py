@@ -68,6 +68,11 @@ class Constraint:
         """Copied on first use, so that waiting requests hold none."""
         return self._start.deep_copy()
 
+    @property
+    def problem(self) -> str | None:
+        """Why llguidance gave up, if it did."""
+        return _reason(self.matcher.get_error()) if self.matcher.is_error() else None
+
     def accepts(self, token: int, is_end: bool) -> bool:
         """Take in a token. False if llguidance has hit one of its limits, after which it allows only an end token."""
         thinking, self.thinking = self.thinking, None
@@ -108,10 +113,18 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMa
         usual = threading.stack_size(STACK_BYTES)
         try:
             made = thread.submit(llguidance.LLMatcher, tokenizer, grammar, log_level=0)
+        except RuntimeError as error:  # the system has no room for the thread, which must not end the engine
+            raise RequestError(f"structured_outputs cannot be compiled: {error}") from error
         finally:
             threading.stack_size(usual)
     matcher = made.result()
     matcher.compute_bitmask()  # the first is the slowest, and may show that the grammar is too complex
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        raise RequestError(f"structured_outputs does not compile: {problems[0]:.400}")
+        raise RequestError(f"structured_outputs does not compile: {_reason(problems[0])}")
     return matcher
+
+
+def _reason(message: str) -> str:
+    """Without the dump of the parser or the stack that llguidance adds."""
+    reason = message.partition("\n<state>")[0].partition("\n<backtrace>")[0]
+    return "no text can match it" if reason == "NoExtensionBias" else reason[:400]

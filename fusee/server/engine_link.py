@@ -120,5 +120,7 @@ class EngineLink(asyncio.Protocol):
             if feed := self._feeds.pop(ended.label, None):
                 feed.ended = ended
                 feed.run.wake(feed)
-                if ended.reason == "error":
+                if ended.problem:
+                    feed.run.fail(ApiError(400, f"structured_outputs cannot be enforced: {ended.problem}"))
+                elif ended.reason == "error":
                     feed.run.fail(ApiError(500, "No token could be sampled: all were barred, or had no finite logit."))

@@ -72,6 +72,7 @@ class Ended(Message):
     label: int
     reason: str
     with_end_token: bool
+    problem: str | None = None  # with the reason "error", if its constraint is to blame
 
 
 class Step(Message):

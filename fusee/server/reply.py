@@ -51,7 +51,8 @@ class Reply:
 
     def close(self) -> None:
         self._service.link.release(self._run.labels)
-        if (error := self._run.error) is None or error.status >= 500:  # a refused request never ran
+        error, ran = self._run.error, any(feed.began for feed in self._run.feeds)
+        if ran or error is None or error.status >= 500:  # a refused request does not count
             self._service.metrics.count_unfinished("error" if error else "abort", self._unfinished)
 
     async def whole(self) -> bytes:
@@ -95,6 +96,8 @@ class Reply:
         job, choice, opening = self._job, self._choices.get(feed.index), None
         if choice is None:
             choice, opening = await self._begin(feed)
+        if self._run.error:  # it came while others had their turn, and a failed sample is no token
+            raise self._run.error
         if choice.finish_reason or not feed.tokens:
             return None
         count = max(TURN // self._cost, 1)

@@ -142,7 +142,8 @@ class StepLoop:
                 step.scores.append((label, request.scores.pop().listed()))
         for work in progress.finished:
             if isinstance(work, Request):
-                step.ended.append(Ended(work.label, str(work.finish_reason), work.end_token is not None))
+                problem = work.constraint.problem if work.constraint and work.finish_reason == "error" else None
+                step.ended.append(Ended(work.label, str(work.finish_reason), work.end_token is not None, problem))
             else:
                 _report_beams(work, step, work.label in self._scored)
             self._forget(work.label)

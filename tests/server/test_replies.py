@@ -88,6 +88,25 @@ def test_a_request_that_can_sample_nothing_gets_an_error_also_in_a_stream(server
     assert "No token could be sampled" in error["error"]["message"]
 
 
+def test_a_constraint_that_fails_says_why(server):
+    def refusal(**fields):
+        status, reply = server.call("/v1/completions", {"prompt": "a", **fields})
+        assert status == 400
+        return reply["error"]["message"]
+
+    before = server.metric("request_success_total", finished_reason="error")
+    wide = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(1500)}}
+    assert re.fullmatch("structured_outputs cannot be enforced: .*items.*", refusal(guided_json=wide))
+    assert refusal(guided_regex=r"[^\s\S]") == "structured_outputs does not compile: no text can match it"
+    assert server.metric("request_success_total", finished_reason="error") == before + 1
+
+
+def test_a_failed_sample_among_many_scored_choices_is_never_decoded(server):
+    asked = dict(prompt="a" * 900, guided_choice=["abcz"], bad_words=["z"], echo=True, logprobs=20, n=16, stop="?")
+    status, reply = server.call("/v1/completions", asked)
+    assert status == 500 and "No token could be sampled" in reply["error"]["message"]
+
+
 def test_limits_and_broken_bodies(server):
     big = json.dumps({"prompt": "a" * 100_000}).encode()
     for body, headers, status, message in (
