@@ -61,7 +61,7 @@ class StepLoop:
         self._compiling: dict[int, tuple[Submit, Future[Any]]] = {}  # by first label
         self._work: dict[int, Work] = {}
         self._unannounced: set[int] = set()  # requests that have no token yet
-        self._scored: set[int] = set()  # work whose log-probabilities are sent
+        self._scored: dict[int, int] = {}  # work whose log-probabilities are sent: how many of the likeliest
 
     def run(self) -> None:
         while True:
@@ -110,8 +110,8 @@ class StepLoop:
     def _accept(self, submit: Submit, constrain: Callable[[], Any] | None) -> None:
         engine = self._engine
         for first, order in zip(submit.labels[:: submit.count], submit.orders, strict=True):
-            if submit.sampling.logprobs is not None:
-                self._scored.update(range(first, first + (1 if submit.beams else submit.count)))
+            if (top := submit.sampling.logprobs) is not None:
+                self._scored |= dict.fromkeys(range(first, first + (1 if submit.beams else submit.count)), top)
             if submit.beams:
                 search = self._work[first] = order.search(submit.beams, engine.end_tokens, engine.token_limit)
                 search.label = first
@@ -127,7 +127,7 @@ class StepLoop:
         if compiling := self._compiling.pop(label, None):
             compiling[1].cancel()
         self._unannounced.discard(label)
-        self._scored.discard(label)
+        self._scored.pop(label, None)
         return self._work.pop(label, None)
 
     def _report(self, progress: Progress, step: Step) -> None:
@@ -137,7 +137,7 @@ class StepLoop:
             if isinstance(request := self._work[label], Request):
                 scores = [each.listed() for each in request.prompt_scores]
                 step.began.append(Began(label, request.cached_tokens or 0, request.seated_at, scores))
-        for label in self._scored.intersection(step.labels) if self._scored else ():
+        for label in self._scored.keys() & step.labels if self._scored else ():
             if isinstance(request := self._work[label], Request) and request.scores:
                 step.scores.append((label, request.scores.pop().listed()))
         for work in progress.finished:
@@ -145,11 +145,11 @@ class StepLoop:
                 problem = work.constraint.problem if work.constraint and work.finish_reason == "error" else None
                 step.ended.append(Ended(work.label, str(work.finish_reason), work.end_token is not None, problem))
             else:
-                _report_beams(work, step, work.label in self._scored)
+                _report_beams(work, step, self._scored.get(work.label))
             self._forget(work.label)
 
 
-def _report_beams(search: BeamSearch, step: Step, scored: bool) -> None:
+def _report_beams(search: BeamSearch, step: Step, top: int | None) -> None:
     """Each beam as a choice whose tokens all came in this step."""
     beams, first = search.result(), search.first
     if search.finish_reason == "error" or len(beams) < search.asked.beam_width:
@@ -160,5 +160,7 @@ def _report_beams(search: BeamSearch, step: Step, scored: bool) -> None:
         step.began.append(Began(label, first.cached_tokens or 0, first.seated_at, []))
         step.labels += [label] * len(path)
         step.tokens += [each.token for each in path]
-        step.scores += [(label, each.scores()) for each in path] if scored else []
+        if top is not None:  # a beam has twice the width in candidates, and sending all would stall other streams
+            scores = (each.scores() for each in path)
+            step.scores += [(label, (tokens[: top + 1], values[: top + 1], rank)) for tokens, values, rank in scores]
         step.ended.append(Ended(label, "stop" if beam.ended else "length", beam.ended))

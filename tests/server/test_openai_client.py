@@ -213,6 +213,9 @@ def test_beams_equal_those_of_transformers(server, tokenizer, model):
     reply = complete(server, "The best city is", {"use_beam_search": True}, n=3, max_tokens=4, logprobs=1)
     assert [each.text for each in reply.choices] == tokenizer.batch_decode(expected)
     assert all("".join(each.logprobs.tokens) == each.text for each in reply.choices)
+    (scored,) = complete(server, "The best city is", max_tokens=1, logprobs=1).choices
+    for each in reply.choices:
+        assert scored.text in each.logprobs.top_logprobs[0] and all(len(top) <= 2 for top in each.logprobs.top_logprobs)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU ends the prefill before the client can leave")
