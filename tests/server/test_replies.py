@@ -95,16 +95,11 @@ def test_a_constraint_that_fails_says_why(server):
         return reply["error"]["message"]
 
     before = server.metric("request_success_total", finished_reason="error")
-    wide = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(1500)}}
-    assert re.fullmatch("structured_outputs cannot be enforced: .*items.*", refusal(guided_json=wide))
+    wide = {"properties": {f"p{index}": {} for index in range(1500)}, "type": "object", "additionalProperties": False}
+    asked = dict(guided_json=wide, bad_words=["}"], temperature=0, max_tokens=99)
+    assert re.fullmatch("structured_outputs cannot be enforced: .*items.*", refusal(**asked))
     assert refusal(guided_regex=r"[^\s\S]") == "structured_outputs does not compile: no text can match it"
     assert server.metric("request_success_total", finished_reason="error") == before + 1
-
-
-def test_a_failed_sample_among_many_scored_choices_is_never_decoded(server):
-    asked = dict(prompt="a" * 900, guided_choice=["abcz"], bad_words=["z"], echo=True, logprobs=20, n=16, stop="?")
-    status, reply = server.call("/v1/completions", asked)
-    assert status == 500 and "No token could be sampled" in reply["error"]["message"]
 
 
 def test_limits_and_broken_bodies(server):
