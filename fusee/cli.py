@@ -46,8 +46,7 @@ def _generate(options: argparse.Namespace) -> None:
         max_tokens=options.max_tokens,
         ignore_eos=options.ignore_eos,
     )
-    if (options.tensor_parallel_size or 1) == 1:
-        wake_gpu()
+    wake_gpu(options.tensor_parallel_size)
     gc.disable()
     from fusee.llm import LLM
 

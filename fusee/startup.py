@@ -42,11 +42,8 @@ class Started(NamedTuple):
 
 def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], object] = len) -> Started:
     """`share_tokenizer` is given the tokenizer's files before the weights are loaded."""
-    place = torchrun.place_among(ranks := settings.tensor_parallel_size or 1)
-    if place and place.rank:
-        from fusee.runtime.rank_worker import follow
-
-        follow(settings, place.rank)
+    follow_unless_first(settings)
+    ranks = settings.tensor_parallel_size or 1
     if settings.device_ids is not None and ranks == 1 and list(settings.device_ids) != [0]:
         raise SettingsError("device_ids is for several ranks. Choose a single GPU with CUDA_VISIBLE_DEVICES.")
     with collector_paused(), contextlib.ExitStack() as on_failure:
@@ -72,6 +69,14 @@ def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], o
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
     engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
     return Started(engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len), checkpoint)
+
+
+def follow_unless_first(settings: Settings) -> None:
+    """Under torchrun, every process but the first becomes a rank here, and never returns."""
+    if (place := torchrun.place_among(settings.tensor_parallel_size or 1)) and place.rank:
+        from fusee.runtime.rank_worker import follow
+
+        follow(settings, place.rank)
 
 
 def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False, progress: bool = False) -> Entry:

@@ -44,6 +44,8 @@ ENGINE = Unimplemented(
             "distributed_executor_backend",
             "enable_chunked_prefill",
             "guided_decoding_backend",
+            "language_model_only",
+            "limit_mm_per_prompt",
             "long_prefill_token_threshold",
             "max_cudagraph_capture_size",
             "max_num_partial_prefills",
@@ -65,6 +67,7 @@ ENGINE = Unimplemented(
             "config_format": ("auto", "hf"),
             "cpu_offload_gb": (0,),
             "data_parallel_size": (1,),
+            "device": ("auto", "cuda"),
             "enable_lora": (False,),
             "kv_cache_dtype": ("auto",),
             "load_format": ("auto", "safetensors"),
@@ -93,11 +96,17 @@ SERVER = Unimplemented(
             "disable_uvicorn_access_log",
             "enable_request_id_headers",
             "enable_server_load_tracking",
+            "log_error_stack",
             "uvicorn_log_level",
         }
     ),
     MappingProxyType(
-        {"chat_template_content_format": ("auto", "string"), "lora_modules": (), "response_role": ("assistant",)}
+        {
+            "chat_template_content_format": ("auto", "string"),
+            "enable_log_outputs": (False,),
+            "lora_modules": (),
+            "response_role": ("assistant",),
+        }
     ),
 )
 

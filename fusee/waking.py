@@ -5,8 +5,9 @@ import ctypes
 import threading
 
 
-def wake_gpu() -> None:
-    threading.Thread(target=_retain_context).start()
+def wake_gpu(ranks: int | None) -> None:
+    if (ranks or 1) == 1:  # several ranks have processes of their own
+        threading.Thread(target=_retain_context).start()
 
 
 def _retain_context() -> None:

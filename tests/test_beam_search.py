@@ -54,6 +54,12 @@ def test_a_beam_that_ends_competes_with_longer_ones(folder, tmp_path):
     assert first.cum_logprob == pytest.approx(best.logprobs[0][best.tokens[3]].logprob, abs=1e-4)
 
 
+def test_ids_in_the_padding_take_no_beams_place(tmp_path):
+    with LLM(write_checkpoint(tmp_path, "llama", vocab_size=3000), **SMALL) as llm:
+        (beam,) = llm.beam_search(["hi"], BeamSearchParams(1, 20, ignore_eos=True))[0].sequences
+    assert len(beam.tokens) == 23 and max(beam.tokens) < 258
+
+
 def test_bad_parameters_are_refused():
     with pytest.raises(RequestError, match="beam_width"):
         BeamSearchParams(0, 5)

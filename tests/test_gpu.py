@@ -11,10 +11,11 @@ import torch
 from fusee import LLM, SamplingParams
 from fusee.errors import CapacityError
 from fusee.program.targets import find_target
-from tests.support.accuracy import Reference, greedy_run, open_for_logits, random_prompts
-from tests.support.checkpoints import LLAMA_1B, QWEN_HALF_B, write_checkpoint
+from tests.support.accuracy import Reference, greedy_run, on_ranks, open_for_logits, random_prompts
+from tests.support.checkpoints import LLAMA_1B, QWEN_72B, QWEN_HALF_B, write_checkpoint
 from tests.support.faults import FAULTS, planted
 from tests.support.interpreter import poison_cache
+from tests.support.quantized import write_quantized
 from tests.support.uncapturable import UNCAPTURABLE
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +65,50 @@ def test_graphs_and_dependent_launch_change_no_bit_at_any_context(tmp_path, monk
         assert all(torch.equal(first, second) for (_, first), (_, second) in zip(with_graphs, other, strict=True))
     assert len(with_graphs[len(edges) - 1][0]) == 32768
     Reference(tmp_path, torch.bfloat16).check_16_bits(with_graphs[: len(edges) + 2])
+
+
+def test_four_layers_of_the_72b_at_32k_on_one_rank_and_two(tmp_path, record_property):
+    write_checkpoint(tmp_path, "qwen2", **QWEN_72B | dict(num_hidden_layers=4, vocab_size=8192))
+    torch.cuda.empty_cache()
+    prompts, runs = random_prompts([32760, 50, 7], 8192), []
+    for ranks in (1, 2):  # prefill goes through the process group, and decode through the fused kernel in graphs
+        with open_for_logits(tmp_path, **POOL | on_ranks(ranks), max_num_seqs=4, max_num_batched_tokens=4096) as llm:
+            runs.append(greedy_run(llm, prompts, 8))
+    reference = Reference(tmp_path, torch.bfloat16)
+    record_property("errors", [reference.check_16_bits(each) for each in runs])
+
+
+def test_yarn_at_128k(tmp_path, record_property):
+    rope = dict(rope_type="yarn", rope_theta=1e6, factor=4.0, original_max_position_embeddings=32768)
+    shapes = dict(hidden_size=256, num_attention_heads=4, max_position_embeddings=32768)
+    write_checkpoint(tmp_path, "qwen2", rope_parameters=rope, **shapes)
+    with open_for_logits(tmp_path, max_num_seqs=2, kv_cache_memory_bytes=2**29) as llm:
+        poison_cache(llm.engine.runner)
+        runs = greedy_run(llm, random_prompts([131056]), 16)
+    assert len(runs[0][0]) == 131072
+    record_property("errors", Reference(tmp_path, torch.bfloat16).check_16_bits(runs))
+
+
+def test_pages_past_32_bit_offsets(tmp_path):
+    write_checkpoint(tmp_path, "llama", num_hidden_layers=1, head_dim=128)
+    with open_for_logits(tmp_path, dtype="float16", max_model_len=512, kv_cache_memory_bytes=9 * 2**30, **SMALL) as llm:
+        llm.engine._scheduler.pages.pool._blank.reverse()  # hand out the last pages first
+        assert llm.engine.runner.tensors["cache_0"].numel() > 2**32
+        Reference(tmp_path, torch.float16).check_16_bits(greedy_run(llm, random_prompts([200, 9]), 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("awq", torch.float16), ("gptq act-order", torch.bfloat16)], ids=["awq", "gptq"]
+)
+def test_4_bit_weights_at_the_7bs_shapes(tmp_path, name, dtype, record_property):
+    shapes = dict(hidden_size=3584, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4)
+    source = write_checkpoint(tmp_path / "source", "qwen2", **shapes, num_hidden_layers=1, vocab_size=1000)
+    folder, dense = write_quantized(source, tmp_path, name, 128)
+    reference = Reference(dense, dtype)
+    with open_for_logits(folder, dtype=dtype, max_num_batched_tokens=1024, kv_cache_memory_bytes=2**28) as llm:
+        for seed, lengths in enumerate([[600], [9] * 2, [30] * 8, [9] * 30, [5] * 60, [4] * 200]):
+            runs = greedy_run(llm, random_prompts(lengths, 1000, seed), 4)
+            record_property(f"errors at batch {len(lengths)}", reference.check_16_bits(runs[:3] + runs[3:][-3:]))
 
 
 def test_a_program_of_several_pieces(tmp_path):

@@ -12,6 +12,7 @@ from fusee.inputs.tokenizer import Tokenizer
 PromptType: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 
 FIELDS = "prompt", "prompt_token_ids", "cache_salt"
+LONGEST_TEXT = 2**21
 
 
 class Prompt(NamedTuple):
@@ -60,7 +61,13 @@ class PromptReader(NamedTuple):
         most = self.max_model_len
         if not truncates and len(text) > 8 * most and len(text) > self.tokenizer.longest_token * most:
             raise too_long(name, f"{len(text)} characters", most)
+        self.check_size(name, text)
         return text, None, salt
+
+    def check_size(self, name: str, text: str) -> None:
+        """Tokenizing takes about 200 bytes of memory for each of the text."""
+        if len(text) > (most := max(LONGEST_TEXT, 16 * self.max_model_len)):
+            raise too_long(name, f"{len(text)} characters, of which up to {most} are read", self.max_model_len)
 
     def _check(self, name: str, given: Any, keep: slice) -> np.ndarray:
         # numpy would pad each item to the longest string among them, so a small list could take all memory.

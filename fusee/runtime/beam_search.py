@@ -41,7 +41,7 @@ class BeamSearch:
 
     def __init__(self, first: Request, asked: BeamSearchParams, ends: Collection[int], token_limit: int) -> None:
         """`first` has the prompt and the limit."""
-        self.first, self.asked, self._limit, self._token_limit = first, asked, first.limit, token_limit
+        self.first, self.asked, self._limit = first, asked, first.limit
         self.label = -1  # for the caller
         self._ends = np.array([] if asked.ignore_eos else [*ends], np.int64)
         first.limit, first.logprobs = first.prompt_length + 1, min(2 * asked.beam_width, token_limit)
@@ -70,7 +70,7 @@ class BeamSearch:
             self._ended = self._best(
                 [*self._ended, *(child(row, column, True) for row, column in np.argwhere(ends).tolist())]
             )
-        going_on = np.flatnonzero(~ends & (tokens < self._token_limit))
+        going_on = np.flatnonzero(~ends)
         best = going_on[np.argsort(-totals.ravel()[going_on], kind="stable")[:width]]
         chosen = [divmod(each, tokens.shape[1]) for each in best.tolist()]
         self._live = [child(*each) for each in chosen]

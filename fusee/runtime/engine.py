@@ -73,7 +73,7 @@ class Engine:
                 progress, earlier = self._record(scheduler, earlier), None  # or searches would take turns
             self._begin_searches(scheduler)
             if batch := scheduler.schedule():
-                scoring = plan_scoring(scheduler, batch, self._normalize)
+                scoring = plan_scoring(scheduler, batch, self._normalize, self.token_limit)
                 self.runner.run_body(build_step(scheduler, batch, self.token_limit), scheduler.pages.take_copies())
                 if earlier and scheduler.reading_output:  # then the host's work on those tokens overlaps this body
                     progress, earlier = self._record(scheduler, earlier), None

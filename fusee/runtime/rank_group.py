@@ -92,7 +92,7 @@ class RankGroup:
         rows = np.zeros(masks.shape, np.int32) if masks else None
         if masks and rows is not None:
             masks.write(rows)
-        self._broadcast(Tail(self._number, edits, rows, scoring and scoring[:5]))
+        self._broadcast(Tail(self._number, edits, rows, scoring and scoring[:-1]))
         return self._receiver.submit(self._step_result, self._number).result
 
     def drain(self) -> None:

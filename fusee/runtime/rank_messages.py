@@ -29,7 +29,7 @@ class Tail(Message):
     number: int
     edits: Sequence[RowEdit]
     masks: np.ndarray | None
-    scoring: tuple[bool, int, int, np.ndarray, np.ndarray] | None  # a Scoring without its requests
+    scoring: tuple[bool, int, int, int, np.ndarray, np.ndarray] | None  # a Scoring without its requests
 
 
 class Drain(Message):

@@ -94,14 +94,14 @@ def score_step(
     """The samples' scores, and the prompts'. `logits_of` runs the tail again, on at most `most_rows` other rows."""
     if scoring is None:
         return (), ()
-    scores = score(tokens, logits, scoring.top, scoring.normalize) if scoring.top >= 0 else ()
+    scores = score(tokens, logits, scoring.top, scoring) if scoring.top >= 0 else ()
     if not len(scoring.prompt_rows):
         return scores, ()
     rows, targets = (
         upload(each, tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)
     )
     parts = [
-        score(following, logits_of(some), scoring.prompt_top, scoring.normalize)
+        score(following, logits_of(some), scoring.prompt_top, scoring)
         for some, following in zip(rows, targets, strict=True)
     ]
     return scores, [torch.cat(each) for each in zip(*parts, strict=True)]

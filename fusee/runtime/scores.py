@@ -14,6 +14,7 @@ class Scoring(NamedTuple):
     """What a step is to score."""
 
     normalize: bool
+    token_limit: int
     top: int  # the likeliest tokens to give for each sample; -1 to score none
     prompt_top: int
     prompt_rows: np.ndarray  # rows of the step
@@ -21,7 +22,7 @@ class Scoring(NamedTuple):
     prompt_spans: list[tuple[Request, int, int]]  # whose those rows are: the first position, and the count
 
 
-def plan_scoring(scheduler: Scheduler, batch: Batch, normalize: bool) -> Scoring | None:
+def plan_scoring(scheduler: Scheduler, batch: Batch, normalize: bool, token_limit: int) -> Scoring | None:
     top = int(scheduler.logprobs[batch.seats[batch.sampling]].max(initial=-1))
     spans, rows, targets = [], [], []
     for index in np.flatnonzero(scheduler.scores_prompt[batch.seats]).tolist():
@@ -35,16 +36,16 @@ def plan_scoring(scheduler: Scheduler, batch: Batch, normalize: bool) -> Scoring
         return None
     prompt_top = max((request.prompt_logprobs or 0 for request, _, _ in spans), default=0)
     joined = (np.concatenate([np.empty(0), *each]).astype(np.int32) for each in (rows, targets))
-    return Scoring(normalize, top, prompt_top, next(joined), next(joined), spans)
+    return Scoring(normalize, token_limit, top, prompt_top, next(joined), next(joined), spans)
 
 
-def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, normalize: bool) -> tuple[torch.Tensor, ...]:
+def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, scoring: Scoring) -> tuple[torch.Tensor, ...]:
     """Token ids and their values [rows, 1 + top], the given token first; and its rank [rows]."""
-    values = logits.log_softmax(-1) if normalize else logits
+    values = logits.log_softmax(-1) if scoring.normalize else logits
     given = tokens.clamp(min=0).long()[:, None]
-    ids = torch.cat((given, values.topk(top).indices), -1)
+    ids = torch.cat((given, values[:, : max(scoring.token_limit, top)].topk(top).indices), -1)  # not the padding
     chosen = values.gather(-1, ids)
-    return ids, chosen, 1 + (values > chosen[:, :1]).sum(-1, dtype=torch.int32)
+    return ids, chosen, 1 + (values[:, : scoring.token_limit] > chosen[:, :1]).sum(-1, dtype=torch.int32)
 
 
 def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from fusee.framing import Unframer, framed
 from fusee.runtime.request import ListedScores
 from fusee.server.failures import ApiError
-from fusee.server.messages import Abort, Began, Ended, Refused, Step, Submit, Unframer, framed
+from fusee.server.messages import Abort, Began, Ended, Refused, Step, Submit
 from fusee.server.metrics import Metrics
 
 

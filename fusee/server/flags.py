@@ -22,13 +22,20 @@ SHORT_FLAGS = MappingProxyType(
         "data_parallel_size": "-dp",
         "optimization_level": "-O",
         "pipeline_parallel_size": "-pp",
-        "quantization": "-q",
-        "tensor_parallel_size": "-tp",
     }
 )
 LISTS = "cudagraph_capture_sizes", "lora_modules"
 DOTTED = re.compile(r"(--[\w-]+|-cc)(\.[\w-]+)+")
-SWITCHES = "async_", "calculate_", "disable_", "enable_", "skip_", "use_"  # how the names of flags with no value begin
+SWITCHES = (
+    "async_",
+    "calculate_",
+    "disable_",
+    "enable_",
+    "language_",
+    "log_error_",
+    "skip_",
+    "use_",
+)  # how the names of flags with no value begin
 
 
 def add_server_flags(add: Callable[..., Any]) -> None:
@@ -37,6 +44,7 @@ def add_server_flags(add: Callable[..., Any]) -> None:
 
     add("model", nargs="?", help="a hub name or a checkpoint's folder")
     add("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+    add("--hf-token", metavar="TOKEN", help="for a private model (default: HF_TOKEN)")
     add("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, help="default: 8000")
@@ -105,6 +113,8 @@ def server_options(given: argparse.Namespace, unknown: Sequence[str]) -> ServerO
     given.model = given.model or given.model_flag
     if not given.model:
         raise SettingsError("Name a model: fusee serve MODEL")
+    if given.hf_token:
+        os.environ["HF_TOKEN"] = given.hf_token
     values.setdefault("served_model_name", [given.model])
     values.setdefault("api_key", list(filter(None, [os.environ.get("VLLM_API_KEY")])))
     if given.chat_template is not None:

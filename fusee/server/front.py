@@ -7,14 +7,14 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
 from typing import Any
 
 import uvloop
 from aiohttp import web
 
-from fusee.config import Settings
+from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
 from fusee.errors import EngineError
+from fusee.framing import Line
 from fusee.generation import Generation
 from fusee.inputs.prompts import PromptReader
 from fusee.inputs.tokenizer import from_files
@@ -23,7 +23,7 @@ from fusee.server.failures import ApiError
 from fusee.server.gate import Gate
 from fusee.server.intake import Intake
 from fusee.server.intake_pool import IntakePool
-from fusee.server.messages import Failed, FromEngine, Ready, Unframer
+from fusee.server.messages import Failed, FromEngine, Ready
 from fusee.server.metrics import Metrics
 from fusee.server.options import ServerOptions
 from fusee.server.reply import Service
@@ -31,17 +31,15 @@ from fusee.server.routes import Routes
 
 logger = logging.getLogger(__name__)
 
-GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60, 1800
 STATISTICS_SECONDS = 10
 
 
 def run_front(
     settings: Settings, options: ServerOptions, listener: socket.socket, tls: ssl.SSLContext | None, line: socket.socket
 ) -> None:
-    unframer = Unframer(FromEngine)
-    news = _start_news(line, unframer)
-    tokenizer = from_files(next(news).files)
-    ready: Ready = next(news)
+    engine = Line(line, FromEngine)
+    tokenizer = from_files(_start_news(engine).files)
+    ready: Ready = _start_news(engine)
     reader = PromptReader(tokenizer, ready.vocabulary, ready.max_model_len)
     generation = Generation(settings, reader, ready.end_tokens, ready.token_limit)
     intake = Intake(generation, options, ready.defaults)
@@ -51,7 +49,7 @@ def run_front(
 
     async def serve() -> None:
         metrics = Metrics(options.served_model_name[0], ready)
-        link = EngineLink(unframer, metrics)
+        link = EngineLink(engine.unframer, metrics)
         await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=line)
         application = Routes(Service(options, generation, link, metrics), pool, gate, settings.model).application()
         # aiohttp's own log quotes malformed requests, which may hold prompts.
@@ -76,13 +74,14 @@ def run_front(
     uvloop.run(serve())
 
 
-def _start_news(line: socket.socket, unframer: Unframer) -> Iterator[Any]:
-    while data := line.recv(2**20):
-        for message in unframer.feed(data):
-            if isinstance(message, Failed):
-                raise EngineError(message.reason)
-            yield message
-    raise EngineError("The engine's process died while it started.")
+def _start_news(engine: Line) -> Any:
+    try:
+        message = engine.receive()
+    except ConnectionError:
+        raise EngineError("The engine's process died while it started.") from None
+    if isinstance(message, Failed):
+        raise EngineError(message.reason)
+    return message
 
 
 async def _serve_until_stopped(site: web.SockSite, gate: Gate, link: EngineLink, options: ServerOptions) -> None:

@@ -18,6 +18,7 @@ from fusee.server.constraints import ToolUse, structure_of, tool_use_of
 from fusee.server.failures import ApiError
 from fusee.server.options import THINKING_MARKERS, ServerOptions
 
+MOST_LOGPROBS = 2**24  # in one reply
 SAMPLING_FIELDS = tuple(
     each.name for each in dataclasses.fields(SamplingParams) if each.name in Generating.__struct_fields__
 )
@@ -54,6 +55,12 @@ class Job(NamedTuple):
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.checked.parameters.n
+
+    def most_logprobs(self, max_model_len: int) -> int:
+        (parameters, sampling, _), lengths = self.checked, [len(prompt.tokens) for prompt in self.prompts]
+        outputs = sum(min(parameters.max_tokens or 0, max_model_len - length) for length in lengths)
+        tops = (outputs, sampling.logprobs), (sum(lengths), sampling.prompt_logprobs)
+        return parameters.n * sum(count * (top + 1) for count, top in tops if top is not None)
 
 
 class Intake:
@@ -102,6 +109,7 @@ class Intake:
         text = self._render(asked) if isinstance(asked, Chat) else asked.prompt
         if not isinstance(text, str):
             raise RequestError("prompt must be a string.")
+        self._reader.check_size("The prompt", text)
         (tokens,) = self._tokenizer.encode([text], asked.add_special_tokens)
         spellings = [*map(self._tokenizer.backend.id_to_token, tokens)] if spells else None
         reply = {"count": len(tokens), "max_model_len": self._reader.max_model_len, "tokens": tokens}
@@ -196,7 +204,13 @@ class Intake:
             reasoning=not isinstance(asked, Chat) or asked.include_reasoning,
         )
         beams = self._beams(asked, parameters) if asked.use_beam_search else None
-        return Job(prompts, self._generation.check(parameters), beams, shown, asked.request_id)
+        job = Job(prompts, self._generation.check(parameters), beams, shown, asked.request_id)
+        if (count := job.most_logprobs(room)) > MOST_LOGPROBS:
+            raise RequestError(
+                f"The reply could hold {count} log-probabilities, and the limit is {MOST_LOGPROBS}. "
+                "Lower max_tokens or n, or send fewer prompts."
+            )
+        return job
 
     def _beams(self, asked: Generating, parameters: SamplingParams) -> BeamSearchParams:
         self._generation.check_beams()

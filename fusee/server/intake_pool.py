@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from fusee.server.children import become_child
-from fusee.server.intake import Intake
+from fusee.server.grammar_trial import try_grammar
+from fusee.server.intake import Intake, Job
 
 SMALL_BYTES = 2**14  # a few milliseconds of tokenizing
 WORKERS = 3
@@ -39,4 +40,6 @@ def _begin(intake: Intake, parent: int, sockets: Iterable[socket.socket]) -> Non
 
 
 def _read(method: Callable[[Intake, bytes], Result], body: bytes) -> Result:
-    return method(_inherited.get(), body)
+    if isinstance(result := method(_inherited.get(), body), Job) and result.checked.grammar:
+        try_grammar(result.checked.grammar)
+    return result

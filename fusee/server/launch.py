@@ -10,13 +10,17 @@ import ssl
 import sys
 
 from fusee.config import Settings
-from fusee.errors import SettingsError
+from fusee.errors import EngineError, SettingsError
 from fusee.server.children import become_child
 from fusee.server.options import ServerOptions
 from fusee.waking import wake_gpu
 
 
 def serve(settings: Settings, options: ServerOptions) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from fusee.startup import follow_unless_first
+
+        follow_unless_first(settings)
     tls, listener = _tls(options), _bind(options)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -39,11 +43,13 @@ def serve(settings: Settings, options: ServerOptions) -> None:
 
 def _engine(settings: Settings, line: socket.socket, parent: int, inherited: list[socket.socket]) -> None:
     become_child(parent, inherited)
-    wake_gpu()
+    wake_gpu(settings.tensor_parallel_size)
     from fusee.server.step_loop import run_engine
 
     try:
         run_engine(settings, line)
+    except EngineError as error:
+        print(f"fusee: {error}", file=sys.stderr, flush=True)
     except BaseException as error:  # then exit at once: nothing that holds the device is worth waiting for
         sys.excepthook(type(error), error, error.__traceback__)
     os._exit(1)

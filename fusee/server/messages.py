@@ -1,16 +1,13 @@
-"""What the two processes tell each other: MessagePack, each message after its length."""
+"""What the two processes tell each other."""
 
 from typing import Any, TypeAlias
 
 import msgspec
 
+from fusee.framing import Message
 from fusee.runtime.order import Order, Sampling, Thinking
 from fusee.runtime.request import ListedScores
 from fusee.sampling_params import BeamSearchParams
-
-
-class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
-    pass
 
 
 class Submit(Message):
@@ -90,22 +87,3 @@ class Step(Message):
 
 ToEngine: TypeAlias = Submit | Abort
 FromEngine: TypeAlias = TokenizerFiles | Ready | Failed | Refused | Step
-
-
-def framed(message: Message) -> bytes:
-    payload = msgspec.msgpack.encode(message)
-    return len(payload).to_bytes(4) + payload
-
-
-class Unframer:
-    def __init__(self, kinds: Any) -> None:
-        self._decode, self._buffer = msgspec.msgpack.Decoder(kinds).decode, bytearray()
-
-    def feed(self, data: bytes) -> list[Any]:
-        """The messages that these bytes complete."""
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-            messages.append(self._decode(buffer[4:end]))
-            del buffer[:end]
-        return messages

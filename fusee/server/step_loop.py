@@ -12,50 +12,39 @@ from typing import Any
 
 from fusee.config import Settings
 from fusee.errors import FuseeError, RequestError
+from fusee.framing import Line
 from fusee.runtime.beam_search import BeamSearch
 from fusee.runtime.engine import Progress, Work
 from fusee.runtime.request import Request
 from fusee.sampling_params import SamplingParams
-from fusee.server.messages import (
-    Abort,
-    Began,
-    Ended,
-    Failed,
-    Ready,
-    Refused,
-    Step,
-    Submit,
-    ToEngine,
-    TokenizerFiles,
-    Unframer,
-    framed,
-)
+from fusee.server.messages import Abort, Began, Ended, Failed, Ready, Refused, Step, Submit, ToEngine, TokenizerFiles
 from fusee.startup import Started, start
 
 IDLE_SECONDS = 1.0
 
 
-def run_engine(settings: Settings, line: socket.socket) -> None:
+def run_engine(settings: Settings, connection: socket.socket) -> None:
+    line = Line(connection, ToEngine)
     try:
-        started = start(settings, lambda files: line.sendall(framed(TokenizerFiles(dict(files)))))
+        started = start(settings, lambda files: line.send(TokenizerFiles(dict(files))))
         SamplingParams(**(defaults := started.checkpoint.sampling_defaults(settings)))
     except FuseeError as error:
-        line.sendall(framed(Failed(str(error).encode(errors="replace").decode())))
+        line.send(Failed(str(error).encode(errors="replace").decode()))
         return
     gc.freeze()  # or each full collection would walk all that the start made
     gc.enable()
     engine, (_, vocabulary, longest), capacity = started.engine, started.reader, started.engine.runner.capacity
     facts = vocabulary, longest, engine.token_limit, engine.end_tokens, defaults, capacity.pages, capacity.page_size
-    line.sendall(framed(Ready(*facts, engine.runner.on_gpu)))
+    line.send(Ready(*facts, engine.runner.on_gpu))
     with contextlib.suppress(ConnectionError):
         StepLoop(started, line).run()
 
 
 class StepLoop:
-    def __init__(self, started: Started, line: socket.socket) -> None:
-        self._engine, self._line, self._unframer = started.engine, line, Unframer(ToEngine)
+    def __init__(self, started: Started, line: Line) -> None:
+        self._engine, self._line = started.engine, line
         self._poll = select.poll()
-        self._poll.register(line, select.POLLIN)
+        self._poll.register(line.socket, select.POLLIN)
         self._grammars, self._grammars_tried = functools.cache(started.make_grammars), False
         self._compilers = ThreadPoolExecutor(4)  # llguidance compiles outside Python's lock
         self._compiling: dict[int, tuple[Submit, Future[Any]]] = {}  # by first label
@@ -74,7 +63,7 @@ class StepLoop:
             step = Step(time.monotonic(), self._engine.load)
             if progress:
                 self._report(progress, step)
-            self._line.sendall(framed(step))
+            self._line.send(step)
 
     def _receive(self, seconds: float) -> None:
         if not self._poll.poll(1000 * seconds):
@@ -83,11 +72,10 @@ class StepLoop:
                 with contextlib.suppress(RequestError):
                     self._grammars()
             return
-        if not (data := self._line.recv(2**18)):
-            raise ConnectionResetError
+        self._line.read_some()
         aborted = []
-        for message in self._unframer.feed(data):
-            if isinstance(message, Abort):
+        while self._line.arrived:
+            if isinstance(message := self._line.receive(), Abort):
                 aborted += message.labels
             elif message.grammar is None:
                 self._accept(message, None)
@@ -105,7 +93,7 @@ class StepLoop:
         try:
             yield
         except RequestError as error:
-            self._line.sendall(framed(Refused(submit.label, str(error))))
+            self._line.send(Refused(submit.label, str(error)))
 
     def _accept(self, submit: Submit, constrain: Callable[[], Any] | None) -> None:
         engine = self._engine

@@ -7,6 +7,7 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from torch.utils._pytree import tree_leaves
@@ -17,7 +18,9 @@ from fusee.compiler.plan import plan_program
 from fusee.kernels.instructions import Target
 from fusee.program.cubin_launcher import UNUSED_SCRATCH_POINTERS
 from fusee.program.targets import named_target
-from tests.support.programs import optimized
+from tests.support.checkpoints import write_checkpoint
+from tests.support.programs import optimized, program_of
+from tests.support.quantized import write_quantized
 
 TARGETS = {
     **{name: named_target(name) for name in ("sm_80", "sm_86", "sm_90")},
@@ -43,11 +46,15 @@ def launched_functions():
     return {function.__name__ for function in functions if "start_next_launch" in function.__code__.co_names}
 
 
-def build_all(target):
-    for family in ("qwen2", "qwen3"):  # the second has no fused cache write
-        with tempfile.TemporaryDirectory() as folder:
-            plan = plan_program(optimized(folder, family, **SHAPES), target)
-        bodies = list(plan.bodies.values())[: None if family == "qwen2" else 1]
+def build_all(target, folder):
+    quantized, _ = write_quantized(write_checkpoint(folder / "source", "qwen2", **SHAPES), folder, "awq", 128)
+    for program, rows in (
+        (program_of(folder / "source"), None),
+        (optimized(folder / "other", "qwen3", **SHAPES), [1]),  # it has no fused cache write
+        (program_of(quantized, tensor_parallel_size=4), [1, 8, 256, 8192]),
+    ):
+        plan = plan_program(program, target)
+        bodies = [body for bucket, body in plan.bodies.items() if not rows or bucket.tokens in rows]
         for kernel, built in compile_kernels(itertools.chain(*bodies, plan.tails[1]), target).items():
             assert fits(built, target) and built.kernel.startswith(b"\x7fELF")
             if target.backend == "cuda":  # the launcher passes exactly these
@@ -58,4 +65,5 @@ def build_all(target):
 
 
 if __name__ == "__main__":
-    build_all(TARGETS[sys.argv[1]])
+    with tempfile.TemporaryDirectory() as scratch:
+        build_all(TARGETS[sys.argv[1]], Path(scratch))

@@ -5,10 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from fusee.framing import Unframer, framed
 from fusee.server.engine_link import EngineLink
 from fusee.server.failures import ApiError
 from fusee.server.forms import CompletionForm
-from fusee.server.messages import Ended, FromEngine, Step, Unframer, framed
+from fusee.server.messages import Ended, FromEngine, Step
 from fusee.server.reply import TURN, Reply, Service
 from tests.server.test_intake import GENERATION, OPTIONS, completion
 

@@ -12,13 +12,15 @@ from hypothesis import strategies as some
 from fusee import vllm_arguments
 from fusee.config import Settings
 from fusee.errors import RequestError
+from fusee.framing import Unframer, framed
 from fusee.generation import Generation
 from fusee.inputs.prompts import PromptReader
 from fusee.inputs.tokenizer import Tokenizer
+from fusee.server import grammar_trial
 from fusee.server.bodies import Chat, Completion
 from fusee.server.failures import ApiError
 from fusee.server.intake import Intake
-from fusee.server.messages import Submit, ToEngine, Unframer, framed
+from fusee.server.messages import Submit, ToEngine
 from fusee.server.options import ServerOptions
 from tests.support.checkpoints import BEGIN, END, byte_tokenizer
 
@@ -182,3 +184,20 @@ def test_any_body_is_refused_cleanly_or_reaches_the_engine_unchanged(body):
             orders = [GENERATION.order(each, parameters.max_tokens, parameters.seed) for each in job.prompts]
             submit = Submit(0, orders, parameters.n, sampling, grammar, job.thinking, job.beams)
             assert Unframer(ToEngine).feed(framed(submit)) == [submit]
+
+
+def test_a_text_or_a_reply_that_would_take_too_much_memory_is_refused(monkeypatch):
+    for read in (INTAKE.tokenize, INTAKE.completion):
+        with pytest.raises(RequestError, match="up to 2097152 are read"):
+            read(json.dumps({"prompt": "a" * (2**21 + 1), "truncate_prompt_tokens": 5}).encode())
+    monkeypatch.setattr("fusee.server.intake.MOST_LOGPROBS", 100)
+    with pytest.raises(RequestError, match=f"could hold {2 * (3 + 16) * 4} log-probabilities"):
+        completion(n=2, echo=True, logprobs=3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_grammar_that_takes_too_long_never_reaches_the_engine(monkeypatch):
+    monkeypatch.setattr(grammar_trial, "SECONDS", 2)
+    grammar_trial.try_grammar(completion(guided_regex="a?" * 100).checked.grammar)
+    with pytest.raises(RequestError, match="too complex to compile"):
+        grammar_trial.try_grammar(completion(guided_regex="a?" * 100_000).checked.grammar)

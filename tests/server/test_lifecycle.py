@@ -3,11 +3,11 @@ import signal
 import ssl
 import urllib.request
 
-import psutil
 import pytest
 import trustme
 
 from fusee.cli import main
+from tests.support.processes import are_gone
 from tests.support.serving import ON_CPU, serving, wait_for
 
 LONG = dict(prompt="a", max_tokens=1000, ignore_eos=True, n=8)
@@ -16,13 +16,6 @@ LONG = dict(prompt="a", max_tokens=1000, ignore_eos=True, n=8)
 def rest_of(connection):
     with connection:
         return b"".join(iter(lambda: connection.recv(2**16), b""))
-
-
-def are_gone(processes):
-    try:
-        return all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes)
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_sigterm_to_every_process_drains_and_exits_and_the_port_can_be_used_again(tiny):

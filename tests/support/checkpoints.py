@@ -38,6 +38,16 @@ LLAMA_1B = dict(
     tie_word_embeddings=True,
     rope_parameters=dict(LLAMA3_ROPE, original_max_position_embeddings=8192),
 )
+QWEN_72B = dict(
+    hidden_size=8192,
+    intermediate_size=29568,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+    vocab_size=152064,
+    max_position_embeddings=32768,
+    rope_parameters=dict(rope_type="default", rope_theta=1e6),
+)
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
