@@ -155,7 +155,7 @@ def matrix_product(
     EACH: tl.constexpr = 8 if GROUP > 0 else 1  # weights in an element
     weight_rows = weight[0] + columns.to(tl.int64) * (DEPTH // EACH)
     if TILE.prefetch > 0:
-        LINE: tl.constexpr = 256 if GROUP > 0 else 64
+        LINE: tl.constexpr = 256 if GROUP > 0 else 64  # weights in 128 bytes
         last = tl.minimum(first + STEPS * TILE.depth, DEPTH) - 1
         prefetch(
             weight_rows + tl.minimum(first + LINE * tl.arange(0, TILE.prefetch // LINE), last)[None, :] // EACH, PDL
@@ -171,8 +171,9 @@ def matrix_product(
         at = depths + step * TILE.depth
         inputs = tl.load(input_rows + at, real if EVEN else real & (at < DEPTH), 0.0)
         if GROUP > 0:
-            weights = load_unpacked(weight, columns, first + step * TILE.depth, DEPTH, TILE.depth, GROUP, EVEN)
-            weights = weights.to(inputs.dtype)
+            weights = load_unpacked(
+                weight, columns, first + step * TILE.depth, inputs.dtype, DEPTH, TILE.depth, GROUP, EVEN, PDL
+            )
         elif EVEN:
             weights = tl.load(weight_rows + at)
         else:

@@ -57,12 +57,19 @@ def packed_tiles(
     """The same for 4-bit weights. With `whole_row`, the prologue is a norm, and cannot be taken in stretches."""
     if rows == 1 and not (whole_row and depth > 16384):
         stretch = max(power_of_two(depth) if whole_row else min(power_of_two(depth), 4096), 128)
-        return tuple(VectorTile(width, stretch, max(stretch // 1024, 1)) for width in (8, 4, 16))
+        # Every program repeats the prologue, so a norm wants more columns, if there are enough to fill the card.
+        best = 4 if not whole_row else 16 if columns >= 128 * target.multiprocessors and stretch <= 8192 else 8
+        return tuple(VectorTile(width, stretch, max(stretch // 1024, 1)) for width in dict.fromkeys((best, 4, 8, 16)))
     if rows > 256 or dtype.itemsize > 2:
         return (None,)
+    # Unpacking keeps a program busy, so it takes several on each multiprocessor to keep up with the memory.
     height = min(max(power_of_two(rows), 16), 128)
-    splits = max(1, min(2 * target.multiprocessors // (blocks(rows, height) * blocks(columns, 64)), depth // 512, 8))
-    return (MatrixTile(height, 64, 128, splits, 3, 4, True, 1024),)
+    programs = target.multiprocessors * (5 if height <= 32 else 128 // height)
+    splits = max(min(blocks(programs, blocks(rows, height) * blocks(columns, 64)), depth // 512), 1)
+    stages = min(3, _stages_that_fit(height, 32, 128, target))
+    tile = MatrixTile(height, 64, 128, splits, stages, 4, True, 1024)
+    neighbours = replace(tile, splits=2 * splits), replace(tile, splits=blocks(splits, 2)), replace(tile, stages=5)
+    return tuple(dict.fromkeys((tile, *neighbours, replace(tile, depth=256, splits=blocks(2 * splits, 3)))))
 
 
 def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:

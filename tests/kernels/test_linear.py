@@ -98,7 +98,7 @@ def test_each_kernel_reads_packed_weights(form, group, reorders, tile_name, dtyp
     dense = (codes.float() - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
     assert torch.equal(unpack(words, groups), dense)
     words, groups = (
-        case.given(Value(name, tuple(each.shape), torch.int32), each)
+        case.given(Value(name, tuple(each.shape), each.dtype), each)
         for name, each in dict(words=words, groups=groups).items()
     )
     operation, output = (
