@@ -46,3 +46,8 @@ def check_integer(error: type[FuseeError], name: str, value: object, least: int,
 def summary(error: BaseException) -> str:
     """A library's error as one line, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def gibibytes(size: float) -> str:
+    """A size in bytes, for a message."""
+    return f"{size / 2**30:.2f} GiB" if size >= 2**28 else f"{size / 2**20:.2f} MiB"

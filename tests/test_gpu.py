@@ -1,6 +1,7 @@
 """What only a GPU can show: real shapes, CUDA graphs, dependent launch, and its memory."""
 
 import dataclasses
+import functools
 import gc
 import re
 
@@ -9,8 +10,12 @@ import pytest
 import torch
 
 from fusee import LLM, SamplingParams
+from fusee.cache.codec import encode
 from fusee.errors import CapacityError
+from fusee.kernels.collectives import AllReduce
+from fusee.passes.order import enabled_passes
 from fusee.program.targets import find_target
+from fusee.runtime.rank_group import RankGroup
 from tests.support.accuracy import Reference, greedy_run, on_ranks, open_for_logits, random_prompts
 from tests.support.checkpoints import LLAMA_1B, QWEN_72B, QWEN_HALF_B, write_checkpoint
 from tests.support.faults import FAULTS, planted
@@ -76,6 +81,24 @@ def test_four_layers_of_the_72b_at_32k_on_one_rank_and_two(tmp_path, record_prop
             runs.append(greedy_run(llm, prompts, 8))
     reference = Reference(tmp_path, torch.bfloat16)
     record_property("errors", [reference.check_16_bits(each) for each in runs])
+
+
+@pytest.mark.parametrize("disabled", [(), ("direct_collectives",)], ids=["symmetric memory", "nccl"])
+def test_a_group_on_nccl_which_one_gpu_allows_only_with_one_rank(tiny_llama, disabled, empty_cache, monkeypatch):
+    def passes(job):
+        for_two = enabled_passes(dataclasses.replace(job, ranks=2))
+        return [(name, functools.partial(each, ranks=1) if name == "shard" else each) for name, each in for_two]
+
+    def group(program, checkpoint, settings):
+        assert sum(isinstance(each, AllReduce) for _, each in program.body) == 5
+        runner = RankGroup(settings, on_gpu=True)
+        runner.load(encode(program), checkpoint)
+        return runner
+
+    monkeypatch.setattr("fusee.compiler.pipeline.enabled_passes", passes)
+    monkeypatch.setattr("fusee.startup.make_runner", group)
+    with open_for_logits(tiny_llama, dtype="float32", disable_pass=disabled, **SMALL) as llm:
+        Reference(tiny_llama).check_fp32(greedy_run(llm, random_prompts([100, 7]), 8))
 
 
 def test_yarn_at_128k(tmp_path, record_property):

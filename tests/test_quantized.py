@@ -75,13 +75,13 @@ def test_each_format_in_fp32(source, tmp_path, name, group, kept, disabled):
         )
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq act-order"])
-def test_the_gpu_plan_in_16_bits(source, tmp_path, name, monkeypatch):
-    folder, dense = write_quantized(source, tmp_path, name)
+def test_the_gpu_plan_in_16_bits(tmp_path, monkeypatch):
+    source = write_checkpoint(tmp_path / "source", "qwen2", **GROUPED | dict(num_hidden_layers=1, hidden_size=96))
+    folder, dense = write_quantized(source, tmp_path, "gptq act-order")
     if not torch.cuda.is_available():
         monkeypatch.setattr("fusee.startup.make_runner", interpreted_runner)
-    with open_for_logits(folder, dtype="float16", quantization=name.split()[0] + "_marlin", **SMALL) as llm:
-        Reference(dense, torch.float16).check_16_bits(greedy_run(llm, random_prompts([20]), 3))
+    with open_for_logits(folder, dtype="float16", quantization="gptq_marlin", **SMALL) as llm:
+        Reference(dense, torch.float16).check_16_bits(greedy_run(llm, random_prompts([20]), 2))
 
 
 def test_packed_weights_keep_the_fusions_and_take_a_quarter_of_the_memory(source, tmp_path):

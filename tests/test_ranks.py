@@ -35,7 +35,7 @@ def ranks_of(llm):
     ("ranks", "family", "changes", "settings"),
     [
         (2, "llama", dict(attention_bias=True, mlp_bias=True, **THREE_KEY_HEADS), {}),
-        (4, "qwen2", dict(tie_word_embeddings=True, **WINDOWED), {}),
+        (4, "qwen2", dict(tie_word_embeddings=True, **WINDOWED), dict(disable_pass=["fuse_all_reduce"])),
         (4, "qwen3", dict(hidden_act="mish", **THREE_KEY_HEADS), dict(disable_custom_all_reduce=True)),
     ],
     ids=["padded key heads", "copied key heads", "an idle rank, and unfused operators"],

@@ -1,14 +1,17 @@
 """SmolLM2-135M-Instruct, downloaded on first use. FUSEE_TEST_MODEL may name a folder that holds it."""
 
-import os
+import shutil
 
 import pytest
 import torch
 
 from fusee import LLM, SamplingParams
-from tests.support.accuracy import Reference, greedy_run, open_for_logits
+from fusee.config import Settings
+from fusee.models.checkpoint import open_checkpoint
+from tests.support.accuracy import Reference, greedy_run, on_ranks, open_for_logits
+from tests.support.quantized import write_quantized
+from tests.support.serving import REAL_MODEL as MODEL
 
-MODEL = os.environ.get("FUSEE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 STORY = "A fusee is a cone that evens out the pull of a clock's spring as it runs down. " * 3
 PROMPTS = ["The capital of France is", STORY + "In other words,", "def fibonacci(n):", STORY + "Its inventor"]
 
@@ -55,3 +58,19 @@ def test_a_chat_on_default_settings():
         runs = greedy_run(llm, [result.prompt_token_ids], 16) + greedy_run(llm, encoded(llm), 16)
     assert "Paris" in result.outputs[0].text
     print(repr(result.outputs[0].text), Reference(MODEL, torch.bfloat16).check_16_bits(runs))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_nine_heads_with_three_key_heads_on_several_ranks(reference, ranks):
+    with open_for_logits(MODEL, dtype="float32", max_model_len=256, **on_ranks(ranks)) as llm:
+        reference.check_fp32(greedy_run(llm, encoded(llm)[:2], 4))
+
+
+@pytest.mark.parametrize(("name", "group"), [("awq", 64), ("gptq act-order", 128), ("compressed symmetric", 64)])
+def test_packed_in_each_4_bit_format(name, group, tmp_path):
+    source = open_checkpoint(Settings(MODEL)).folder
+    folder, dense = write_quantized(source, tmp_path, name, group)
+    with open_for_logits(folder, dtype="float32", max_model_len=256) as llm:
+        runs = greedy_run(llm, encoded(llm)[:2], 4)
+    Reference(dense).check_fp32(runs)
+    shutil.rmtree(tmp_path)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from fusee.compiler.pipeline import Compilation
 from fusee.compiler.printing import operation_name
+from fusee.errors import gibibytes
 from fusee.kernels.aten import Aten
 from fusee.kernels.instructions import Bucket
 from fusee.kernels.rotary import Rotary
@@ -17,6 +18,7 @@ def report(compilation: Compilation) -> str:
     layer = [statement for statement in program.body if statement.output.name in names]
     operations = [operation for _, operation in program.body + program.tail]
     unfused = Counter(operation_name(each) for each in operations if isinstance(each, Aten | Rotary))
+    token_bytes = sum(each.storage.bytes({ANY: 1}) for each in program.caches) / program.page_size
     lines = {
         "Target": f"sm_{target.architecture}" if target else "cpu",
         **({"Ranks": f"{program.ranks}; the figures below are for each"} if program.ranks > 1 else {}),
@@ -25,8 +27,8 @@ def report(compilation: Compilation) -> str:
         "Fusions": ", ".join(f"{name} {count}" for name, count in compilation.matches if name != "clean"),
         "Operations": f"{len(compilation.lineage.traced)} traced, {len(operations)} left, {len(layer)} a layer",
         "Unfused": ", ".join(f"{name} {count}" for name, count in unfused.items()) or "none",
-        "Memory": f"weights {program.weight_bytes / 2**20:.1f} MiB, KV cache "
-        f"{sum(each.storage.bytes({ANY: 1}) for each in program.caches) / program.page_size / 1024:.1f} KiB a token",
+        "Memory": f"weights {gibibytes(program.weight_bytes)}, KV cache {token_bytes / 1024:.1f} KiB a token "
+        f"({gibibytes(token_bytes * program.max_model_len)} for the longest request)",
     }
     if target and plan:
         counts = []
@@ -34,7 +36,7 @@ def report(compilation: Compilation) -> str:
             bucket = Bucket(target, {TOKENS: tokens}, program.max_sequences, True, plan.tuned)
             counts.append(f"{len(plan_statements(layer, bucket))} a layer at batch {tokens}")
         lines["Launches"] = ", ".join(counts)
-        lines["Memory"] += f", activations {plan.arena_bytes / 2**20:.1f} MiB"
+        lines["Memory"] += f", activations {gibibytes(plan.arena_bytes)}"
         lines["Kernels"] = f"{len(plan.binaries)} for {len(plan.bodies) + len(plan.tails)} buckets"
         if "tune" in compilation.seconds:
             lines["Kernels"] += f"; tuning changed {len(plan.tuned)} tiles"

@@ -1,5 +1,6 @@
 """Pointwise expressions as data, with one evaluator in PyTorch and one emitter to Triton. Both work in fp32."""
 
+import functools
 import hashlib
 import linecache
 import operator
@@ -93,6 +94,13 @@ def leaf(kind: str, argument: Any) -> Expression:
 
 VALUE = leaf("value", 0)
 SECOND_VALUE = leaf("value", 1)
+
+
+@functools.cache
+def keeps_zero(expression: Expression) -> bool:
+    """Whether it gives zero where its values and operands are all zero."""
+    alone = expression.substitute({each: VALUE for each in expression.leaves() if each.kind != "constant"})
+    return bool(alone.evaluate(Step({}, {}), [torch.zeros((), device="cpu")]) == 0)
 
 
 def to_triton(expression: Expression) -> Any:

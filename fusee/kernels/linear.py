@@ -124,8 +124,9 @@ def vector_product(
     inputs = read_row(prologue, row, depths, ROW, PROLOGUE, PDL)
     matrices = fetch_matrices(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
     if GROUP > 0:
+        WIDTH: tl.constexpr = ROW.width
         sums = tl.zeros((COLUMNS, DEPTH // 32), tl.float32)
-        for first in range(DEPTH, ROW.width, DEPTH):
+        for first in tl.static_range(DEPTH, WIDTH, DEPTH):  # as a loop, this spills registers
             later = fetch_words(weight, columns, first, ROW.width, DEPTH, GROUP)
             sums += multiply_words(weights, inputs)
             weights, inputs = (

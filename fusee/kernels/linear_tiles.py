@@ -68,8 +68,9 @@ def packed_tiles(
     splits = max(min(blocks(programs, blocks(rows, height) * blocks(columns, 64)), depth // 512), 1)
     stages = min(3, _stages_that_fit(height, 32, 128, target))
     tile = MatrixTile(height, 64, 128, splits, stages, 4, True, 1024)
+    deeper = replace(tile, depth=256, splits=blocks(2 * splits, 3))
     neighbours = replace(tile, splits=2 * splits), replace(tile, splits=blocks(splits, 2)), replace(tile, stages=5)
-    return tuple(dict.fromkeys((tile, *neighbours, replace(tile, depth=256, splits=blocks(2 * splits, 3)))))
+    return tuple(dict.fromkeys((deeper if height == 16 and depth >= 1024 else tile, tile, deeper, *neighbours)))
 
 
 def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:

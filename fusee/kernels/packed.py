@@ -80,8 +80,9 @@ def depths_of_nibbles(first, STRETCH: tl.constexpr, GROUP: tl.constexpr):
 
 @triton.jit
 def sum_by_fours(products):
-    by_word = tl.sum(products, 1)
-    return tl.sum(tl.reshape(by_word, (by_word.shape[0], by_word.shape[1] // 4, 4)), 2)
+    """As one sum of 32 terms, which becomes one chain of multiply-adds."""
+    by_word = tl.permute(products, (0, 2, 1))
+    return tl.sum(tl.reshape(by_word, (by_word.shape[0], by_word.shape[1] // 4, 32)), 2)
 
 
 @triton.jit

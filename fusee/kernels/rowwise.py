@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusee.kernels.expression import VALUE, Expression, load_each
+from fusee.kernels.expression import VALUE, Expression, keeps_zero, load_each
 from fusee.kernels.instructions import Bucket, Instruction, blocks, launch, power_of_two
 from fusee.kernels.ordering import start_next_launch, wait_for_inputs
 from fusee.kernels.values import Operand, Step, Value
@@ -22,6 +22,7 @@ class RowForm:
     normalizes: bool
     epsilon: float
     reorders: bool
+    keeps_zero: bool  # then the columns past the width need no clearing
 
 
 class Rowwise(NamedTuple):
@@ -60,8 +61,9 @@ class Rowwise(NamedTuple):
 
     def constants(self) -> dict[str, Any]:
         gathers, normalizes, reorders = (each is not None for each in (self.picks, self.epsilon, self.order))
-        form = RowForm(self.source.width, gathers, normalizes, self.epsilon or 0.0, reorders)
-        return {"ROW": form, "PROLOGUE": self.expression.numbered()}
+        numbered = self.expression.numbered()
+        form = RowForm(self.source.width, gathers, normalizes, self.epsilon or 0.0, reorders, keeps_zero(numbered))
+        return {"ROW": form, "PROLOGUE": numbered}
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
         block = power_of_two(output.width)
@@ -88,7 +90,8 @@ def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, 
     matrix_tiles = load_each(matrices, row * ROW.width + columns, inside)
     if ROW.normalizes:
         tile = normalize(tile, ROW)
-    return tl.where(inside, PROLOGUE((tile,), matrix_tiles, vector_tiles), 0.0)
+    tile = PROLOGUE((tile,), matrix_tiles, vector_tiles)
+    return tile if ROW.keeps_zero else tl.where(inside, tile, 0.0)
 
 
 @triton.jit

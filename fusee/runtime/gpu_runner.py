@@ -8,22 +8,18 @@ import numpy as np
 import torch
 
 from fusee.config import Settings
-from fusee.errors import CapacityError, summary
-from fusee.kernels.collectives import AllGather
+from fusee.errors import CapacityError, gibibytes, summary
 from fusee.kernels.step_inputs import SAMPLE_ROWS
-from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.cubin_launcher import CubinLauncher
 from fusee.program.plan_executor import Action, PlanExecutor
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
-from fusee.runtime.memory import check_model_fits, gibibytes, size_pool
-from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
+from fusee.runtime.memory import check_model_fits, size_pool, step_bytes
+from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step
 from fusee.runtime.scores import Scoring
 from fusee.runtime.shaping import Masks, RowEdit
 from fusee.runtime.weights import allocate_weights, filling_weights
-
-DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, and kernels that load late
 
 
 class GpuRunner:
@@ -117,10 +113,7 @@ class GpuRunner:
         usable = min(free, int(share * total))
         remedy = f"The GPU has {gibibytes(free)} free of {gibibytes(total)}, and gpu_memory_utilization is {share}. "
         remedy += "Raise gpu_memory_utilization." if usable < free else "Free some of its memory."
-        reserve = DRIVER_BYTES + 3 * program.logits.bytes({SAMPLES: program.max_sequences})  # for log-probabilities
-        most = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
-        gathered = [output.bytes(most) for output, each in program.body + program.tail if isinstance(each, AllGather)]
-        reserve += seat_bytes(program) + 3 * max(gathered, default=0)  # the process group's copies
+        reserve = step_bytes(program, plan) - plan.arena_bytes
         lower = " A lower max_num_batched_tokens or max_num_seqs makes a step smaller."
         check_model_fits(program, plan.arena_bytes + reserve, usable, remedy + lower)
 

@@ -4,17 +4,25 @@ import bisect
 import logging
 
 from fusee.config import Settings
-from fusee.errors import CapacityError
-from fusee.program.program import Program
+from fusee.errors import CapacityError, gibibytes
+from fusee.kernels.collectives import AllGather
+from fusee.kernels.values import SAMPLES, TOKENS
+from fusee.program.program import Plan, Program
 from fusee.runtime.page_tables import Capacity
+from fusee.runtime.runner import seat_bytes
 
 logger = logging.getLogger(__name__)
 
+DRIVER_BYTES = 768 * 2**20  # kept for graphs, cuBLAS, weights on their way in, and kernels that load late
 CACHED_BATCHES = 4  # the pool need not exceed this many full batches of full-length requests
 
 
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**28 else f"{size / 2**20:.2f} MiB"
+def step_bytes(program: Program, plan: Plan) -> int:
+    """What a GPU needs besides the weights and the KV cache."""
+    most = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
+    gathered = [output.bytes(most) for output, each in program.body + program.tail if isinstance(each, AllGather)]
+    copies = 3 * (program.logits.bytes(most) + max(gathered, default=0))  # for log-probabilities and the process group
+    return plan.arena_bytes + DRIVER_BYTES + seat_bytes(program) + copies
 
 
 def check_model_fits(program: Program, working: int, usable: int, remedy: str) -> None:

@@ -71,7 +71,7 @@ PACKED_TILES = {
     "vector": (2, VectorTile(columns=16, depth=512, warps=1)),
     "stretches": (1, VectorTile(columns=32, depth=128, warps=1)),
     "matrix": (21, MatrixTile(32, 64, 128, splits=1, stages=2, warps=4, transposed=True, prefetch=256)),
-    "split": (9, MatrixTile(16, 64, 128, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
+    "split": (9, MatrixTile(16, 64, 256, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
     "blas": (7, None),
 }
 
@@ -106,6 +106,14 @@ def test_each_kernel_reads_packed_weights(form, group, reorders, tile_name, dtyp
         Value("output", (1, TOKENS, width), dtype),
     )
     case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+
+
+def test_a_prologue_that_is_not_finite_at_zero_is_cleared_past_the_width():
+    case = Case({TOKENS: 1})
+    inverse = Expression("div", (leaf("constant", 1.0), VALUE))
+    source = case.given(Value("source", (1, TOKENS, DEPTH), torch.float32), 1 + torch.rand(1, 1, DEPTH))
+    operation = Linear(Rowwise(source, expression=inverse), case.random("weight", (8, DEPTH), torch.float32))
+    case.check(operation, Value("output", (1, TOKENS, 8), torch.float32))
 
 
 def test_padding_rows_leave_the_cache_alone():

@@ -5,10 +5,13 @@ from collections import Counter
 import pytest
 
 from fusee.compiler.plan import plan_program
+from fusee.kernels.collectives import AllReduce
 from fusee.kernels.instructions import Call
 from fusee.program.program import BodyBucket
+from tests.support.checkpoints import GROUPED, write_checkpoint
 from tests.support.interpreter import H100
-from tests.support.programs import optimized
+from tests.support.programs import optimized, program_of
+from tests.support.quantized import write_quantized
 from tests.support.uncapturable import UNCAPTURABLE
 
 
@@ -25,6 +28,24 @@ def test_a_layer_is_five_launches_at_batch_one(tmp_path, family, changes, dtype)
     assert names(plan.tails[1]) == ["vector_product", "shape_logits", "sample"]
     assert not any(isinstance(each, Call) for body in plan.bodies.values() for each in body)
     assert plan.bodies[BodyBucket(1, True)][2].kernel == plan.bodies[BodyBucket(1, True)][7].kernel  # one build
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_ranks_add_one_launch_after_each_sum_and_only_large_steps_are_cut(tmp_path, quantized):
+    folder = write_checkpoint(tmp_path / "source", "qwen2", **GROUPED | dict(hidden_size=1024))
+    program = program_of(write_quantized(folder, tmp_path, "awq")[0] if quantized else folder, tensor_parallel_size=2)
+    plan, block = plan_program(program, H100), ["vector_product", "vector_product", "all_reduce"]
+    layer = ["vector_product", "decode_attention", *block[1:], *block]
+    assert names(plan.bodies[BodyBucket(1, True)]) == ["feed", "rowwise", "rowwise", "all_reduce", *layer, *layer]
+    assert names(plan.tails[1]) == ["vector_product", "all_gather", "rowwise", "shape_logits", "sample"]
+    sums = [each for _, each in program.body if isinstance(each, AllReduce)]
+    assert [(bool(each.residual), bool(each.epsilon)) for each in sums] == [
+        (False, True),
+        *[(True, True)] * 3,
+        (True, False),
+    ]
+    cuts = {bucket.tokens: sum(isinstance(each, Call) for each in body) for bucket, body in plan.bodies.items()}
+    assert cuts == {tokens: 5 * (tokens > 4096) for tokens in cuts}
 
 
 def test_another_activation_needs_no_other_launch(tmp_path):
