@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,8 @@ def refusal(*arguments):
 
 
 def test_a_built_wheel_streams_the_answer_from_outside_the_checkout(tiny_llama, tmp_path, monkeypatch):
-    pytest.importorskip("pip")
+    if not any(metadata.distributions(name="pip")):  # importing it would break a later import of setuptools
+        pytest.skip("needs pip")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "fusee", source / "fusee")
     for name in ("pyproject.toml", "README.md"):

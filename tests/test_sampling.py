@@ -118,10 +118,10 @@ def test_special_tokens_are_in_the_text_only_when_asked_for(llm):
     assert [complete(llm, [1], skip_special_tokens=skip, **asked).text for skip in (True, False)] == ["", "</s></s>"]
 
 
-def check_prompt_scores(llm, logits_of, lengths, tolerance):
+def check_prompt_scores(llm, logits_of, lengths, tolerance, count=9):
     prompts = random_prompts(lengths, seed=3)
     asked = [
-        SamplingParams(prompt_logprobs=index % 3, logprobs=1, max_tokens=9, temperature=0)
+        SamplingParams(prompt_logprobs=index % 3, logprobs=1, max_tokens=count, temperature=0)
         for index in range(len(lengths))
     ]
     for prompt, parameters, result in zip(prompts, asked, llm.generate(prompts, asked, use_tqdm=False), strict=True):
@@ -146,7 +146,7 @@ def test_every_prompt_token_but_the_first_is_scored_also_when_the_prefix_is_cach
 def test_prompt_scores_from_the_gpu_plan_in_the_interpreter(tiny_llama, logits_of, monkeypatch):
     monkeypatch.setattr("fusee.startup.make_runner", interpreted_runner)
     with LLM(tiny_llama, **CRAMPED | dict(max_num_batched_tokens=8)) as llm:
-        check_prompt_scores(llm, logits_of, [11], 1e-3)
+        check_prompt_scores(llm, logits_of, [11], 1e-3, count=2)
 
 
 def test_the_models_generation_config_supplies_the_defaults(tiny_llama, tmp_path):

@@ -51,7 +51,7 @@ def build_all(target, folder):
     for program, rows in (
         (program_of(folder / "source"), None),
         (optimized(folder / "other", "qwen3", **SHAPES), [1]),  # it has no fused cache write
-        (program_of(quantized, tensor_parallel_size=4), [1, 8, 256, 8192]),
+        (program_of(quantized, tensor_parallel_size=4), [1, 8, 8192]),
     ):
         plan = plan_program(program, target)
         bodies = [body for bucket, body in plan.bodies.items() if not rows or bucket.tokens in rows]

@@ -8,8 +8,10 @@ from html.parser import HTMLParser
 
 import pytest
 
+from fusee.cli import main
 from fusee.passes.order import PASSES
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import GROUPED, write_checkpoint
+from tests.support.quantized import write_quantized
 
 HOSTILE = "<img src=x onerror=document.title='run'>\"&"
 
@@ -53,7 +55,11 @@ def test_two_runs_give_identical_files(dumps):
 
 def test_graphs_are_numbered_python_with_shapes(dumps):
     graphs = {name: text for name, text in sorted(dumps[1].items()) if name.startswith("graphs/")}
-    assert [name[10:-3] for name in graphs] == ["traced", *(each.__name__ for each in PASSES)]
+    idle = "shard", "fuse_all_reduce", "direct_collectives", "pack_weights"  # on one rank, with dense weights
+    assert [name[10:-3] for name in graphs] == [
+        "traced",
+        *(each.__name__ for each in PASSES if each.__name__ not in idle),
+    ]
     lengths = [len(ast.parse(text).body[-1].body) for text in graphs.values()]
     assert lengths[0] > 100 and lengths[-1] == 16
     assert "queries: bfloat16[1, tokens, 96] = Linear(" in graphs["graphs/13_fuse_prologues.py"]
@@ -87,3 +93,11 @@ def test_a_browser_shows_the_layer_and_runs_nothing(dumps, tmp_path):
     shown = subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stdout
     assert "<title>run" not in shown and "img" not in Page(shown).tags and HOSTILE in Page(shown).text
     assert shown.partition('id="after"')[2].partition("</figure>")[0].count("<rect") == 5
+
+
+def test_a_dump_of_packed_weights_on_two_ranks(tmp_path):
+    folder, _ = write_quantized(write_checkpoint(tmp_path / "source", "qwen2", **GROUPED), tmp_path, "awq")
+    assert main(["dump", str(folder), "-o", str(tmp_path / "out"), "--target", "cpu", "-tp", "2"]) == 0
+    files = read_all(tmp_path / "out")
+    assert sum(name.startswith("graphs/") for name in files) == 1 + len(PASSES)
+    assert files["program.py"].count("= AllReduce(") == 5 and "AllReduce" in Page(files["index.html"]).text

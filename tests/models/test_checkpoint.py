@@ -34,7 +34,7 @@ DAMAGE = {
     "truncated or damaged": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
     "tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
     "model_type 'lama'": lambda folder: edit_config(folder, model_type="lama"),
-    "quantised": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+    "quantised": lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
     "lacks the tensor model.layers.2": lambda folder: edit_config(folder, num_hidden_layers=3),
     r"has the shape \(168, 96\)": lambda folder: edit_config(folder, intermediate_size=100),
     "stored as I8": lambda folder: edit_weights(folder, lambda old: {name: each.char() for name, each in old.items()}),
