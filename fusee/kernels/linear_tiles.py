@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 
 from fusee.kernels.instructions import Target, blocks, power_of_two
+from fusee.kernels.packed import SHORTEST_STRETCH
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ def packed_tiles(
 ) -> tuple[Tile, ...]:
     """The same for 4-bit weights. With `whole_row`, the prologue is a norm, and cannot be taken in stretches."""
     if rows == 1 and not (whole_row and depth > 16384):
-        stretch = max(power_of_two(depth) if whole_row else min(power_of_two(depth), 4096), 128)
+        stretch = max(power_of_two(depth) if whole_row else min(power_of_two(depth), 4096), SHORTEST_STRETCH.value)
         # Every program repeats the prologue, so a norm wants more columns, if there are enough to fill the card.
         best = 4 if not whole_row else 16 if columns >= 128 * target.multiprocessors and stretch <= 8192 else 8
-        return tuple(VectorTile(width, stretch, max(stretch // 1024, 1)) for width in dict.fromkeys((best, 4, 8, 16)))
+        return tuple(
+            VectorTile(width, stretch, stretch // SHORTEST_STRETCH.value) for width in dict.fromkeys((best, 4, 8, 16))
+        )
     if rows > 256 or dtype.itemsize > 2:
         return (None,)
     # Unpacking keeps a program busy, so it takes several on each multiprocessor to keep up with the memory.

@@ -19,6 +19,7 @@ from fusee.kernels.ordering import start_next_launch, wait_for_inputs
 from fusee.kernels.values import Operand
 
 SMALLEST_GROUP, LARGEST_GROUP = 32, 128
+SHORTEST_STRETCH = tl.constexpr(1024)  # 32 inputs for each lane of a warp
 HALF_PAIRS, BFLOAT_PAIRS = (
     tl.constexpr(f"{{ .reg .b32 t; fma.rn.{kind} t, $1, $2, $3; mul.rn.{kind} $0, t, $4; }}")
     for kind in ("f16x2", "bf16x2")
@@ -80,7 +81,11 @@ def depths_of_nibbles(first, STRETCH: tl.constexpr, GROUP: tl.constexpr):
 
 @triton.jit
 def sum_by_fours(products):
-    """As one sum of 32 terms, which becomes one chain of multiply-adds."""
+    """As one sum of 32 terms, which becomes one chain of multiply-adds.
+
+    In a shorter stretch, those terms can lie on lanes that are not adjacent, and Triton 3.6 then sums them wrongly.
+    """
+    tl.static_assert(8 * products.shape[2] >= SHORTEST_STRETCH)
     by_word = tl.permute(products, (0, 2, 1))
     return tl.sum(tl.reshape(by_word, (by_word.shape[0], by_word.shape[1] // 4, 32)), 2)
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from fusee.runtime.shaping import Masks
 from fusee.sampling_params import StructuredOutputsParams
 
 LONGEST, LONGEST_GRAMMAR = 2**20, 2**17  # characters: of any constraint, and of one in Lark or GBNF
+MASK_THREADS = 4  # on a virtual machine, waking more can take longer than the masks do
 STACK_BYTES = 2**30  # llguidance recurses along chains of rules, and an overflow would end the process
 _STACK_SIZE_LOCK = threading.Lock()  # the size is one setting for all new threads
 
@@ -33,7 +35,7 @@ class Grammars:
             self._tokenizer = llguidance.LLTokenizer(tokenizer_json, size, self._ends)
         except ValueError as error:
             raise RequestError(f"structured_outputs cannot be used with this tokenizer: {error}") from error
-        self._threads = llguidance.LLExecutor()
+        self._threads = llguidance.LLExecutor(min(len(os.sched_getaffinity(0)), MASK_THREADS))
         self._compiled = functools.lru_cache(maxsize=64)(functools.partial(_compile, self._tokenizer))
 
     def compile(self, grammar: str, thinking: Thinking | None = None) -> "functools.partial[Constraint]":

@@ -67,9 +67,26 @@ def test_each_kernel_with_each_fusion(form, tile_name, dtype):
     case.check(operation, output, operation.plan_with(tile, output, case.bucket))
 
 
+def packed_product(case, form, group, reorders, dtype):
+    prologue, columns, epilogue, width = form
+    depth = prologue.source.width
+    if reorders:
+        prologue = prologue._replace(order=case.given(Value("order", (depth,), torch.int32), torch.randperm(depth)))
+    codes, zeros = (torch.randint(16, (columns, each), dtype=torch.uint8) for each in (depth, depth // group))
+    scales = (0.01 * torch.randn(zeros.shape)).half()
+    words, groups = pack_words(codes, group), pack_groups(scales, zeros)
+    dense = (codes.float() - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
+    assert torch.equal(unpack(words, groups), dense)
+    words, groups = (
+        case.given(Value(name, tuple(each.shape), each.dtype), each)
+        for name, each in dict(words=words, groups=groups).items()
+    )
+    return Linear(prologue, words, epilogue, Packing(groups, dtype)), Value("output", (1, TOKENS, width), dtype)
+
+
 PACKED_TILES = {
-    "vector": (2, VectorTile(columns=16, depth=512, warps=1)),
-    "stretches": (1, VectorTile(columns=32, depth=128, warps=1)),
+    "vector": (2, VectorTile(columns=16, depth=1024, warps=1)),
+    "stretches": (1, VectorTile(columns=4, depth=1024, warps=1)),
     "matrix": (21, MatrixTile(32, 64, 128, splits=1, stages=2, warps=4, transposed=True, prefetch=256)),
     "split": (9, MatrixTile(16, 64, 256, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
     "blas": (7, None),
@@ -82,30 +99,30 @@ PACKED_TILES = {
 )
 @pytest.mark.parametrize(
     ("tile_name", "dtype"),
-    [(name, dtype) for name in PACKED_TILES for dtype in DTYPES if dtype.itemsize == 2 or name in ("vector", "blas")],
+    [
+        (name, dtype)
+        for name in PACKED_TILES
+        for dtype in DTYPES
+        if dtype.itemsize == 2 or name not in ("matrix", "split")
+    ],
 )
 def test_each_kernel_reads_packed_weights(form, group, reorders, tile_name, dtype):
     rows, tile = PACKED_TILES[tile_name]
-    case, depth = Case({TOKENS: rows}), 384
+    case, depth = Case({TOKENS: rows}), 2432 if tile_name == "stretches" else 384
     prologue, columns, epilogue, width = form(case, dtype, depth)
-    if tile_name == "stretches":
-        prologue = prologue._replace(epsilon=None)
-    if reorders:
-        prologue = prologue._replace(order=case.given(Value("order", (depth,), torch.int32), torch.randperm(depth)))
-    codes, zeros = (torch.randint(16, (columns, each), dtype=torch.uint8) for each in (depth, depth // group))
-    scales = (0.01 * torch.randn(zeros.shape)).half()
-    words, groups = pack_words(codes, group), pack_groups(scales, zeros)
-    dense = (codes.float() - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
-    assert torch.equal(unpack(words, groups), dense)
-    words, groups = (
-        case.given(Value(name, tuple(each.shape), each.dtype), each)
-        for name, each in dict(words=words, groups=groups).items()
-    )
-    operation, output = (
-        Linear(prologue, words, epilogue, Packing(groups, dtype)),
-        Value("output", (1, TOKENS, width), dtype),
-    )
+    prologue = prologue._replace(epsilon=None) if tile_name == "stretches" else prologue
+    operation, output = packed_product(case, (prologue, columns, epilogue, width), group, reorders, dtype)
     case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("depth", [128, 2048, 8192])
+@pytest.mark.parametrize(("form", "group", "reorders"), [(residual, 32, False), (gated, 64, False), (gated, 128, True)])
+def test_the_rules_packed_vector_tiles(form, group, reorders, depth, dtype):
+    """Triton lays threads out by shape and dtype, which the interpreter cannot show."""
+    case = Case({TOKENS: 1})
+    case.check(*packed_product(case, form(case, dtype, depth), group, reorders, dtype))
 
 
 def test_a_prologue_that_is_not_finite_at_zero_is_cleared_past_the_width():
