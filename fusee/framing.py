@@ -54,13 +54,18 @@ class Line:
         return self.arrived.popleft()
 
 
+def is_closed(connection: socket.socket, milliseconds: int | None = 0) -> bool:
+    """Whether the other side has gone, or goes within that time. Nothing is read."""
+    watch = select.poll()
+    watch.register(connection, select.POLLRDHUP)
+    return bool(watch.poll(milliseconds))
+
+
 def exit_when_closed(connection: socket.socket) -> None:
     """End this process once the other side has gone, whatever its other threads are doing."""
 
     def wait() -> None:
-        watch = select.poll()
-        watch.register(connection, select.POLLRDHUP)
-        watch.poll()
+        is_closed(connection, None)
         os._exit(0)
 
     threading.Thread(target=wait, daemon=True).start()

@@ -36,7 +36,7 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader, self._checkpoint = started = start(self.settings)
+        self.engine, self._reader, self._checkpoint, _ = started = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
         self._generation = Generation(self.settings, self._reader, self.engine.end_tokens, self.engine.token_limit)
         self._grammars, self._request_ids = functools.cache(started.make_grammars), itertools.count()

@@ -31,6 +31,7 @@ class Started(NamedTuple):
     engine: Engine
     reader: PromptReader
     checkpoint: Checkpoint
+    check_ranks: Callable[[], object]  # raises if one has died
 
     def make_grammars(self) -> "Grammars":
         from fusee.runtime.grammar import Grammars
@@ -68,7 +69,8 @@ def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], o
     own_end = tokenizer.special_token_id("eos_token")
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
     engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
-    return Started(engine, PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len), checkpoint)
+    reader = PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len)
+    return Started(engine, reader, checkpoint, group.check if group else lambda: None)
 
 
 def follow_unless_first(settings: Settings) -> None:

@@ -24,7 +24,7 @@ from fusee import errors
 from fusee.cache.keys import digest
 from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
 from fusee.errors import EngineError, SettingsError
-from fusee.framing import Line, Message, framed
+from fusee.framing import Line, Message, framed, is_closed
 from fusee.models.checkpoint import Checkpoint
 from fusee.runtime import torchrun
 from fusee.runtime.rank_messages import Begin, Body, Broken, Drain, FromRank, Tail
@@ -42,6 +42,8 @@ class RankGroup:
         self._settings, self._ranks, self.on_gpu = settings, settings.tensor_parallel_size or 1, on_gpu
         self._place = torchrun.place_among(self._ranks)
         self._devices = self._choose_devices() if on_gpu else []
+        self._shares_card = len(set(self._devices)) < len(self._devices)
+        self._folder = tempfile.TemporaryDirectory(prefix="fusee-")  # where the ranks meet
         self._seconds = GPU_STEP_SECONDS if on_gpu else CPU_STEP_SECONDS
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lines: list[Line] = []
@@ -68,18 +70,21 @@ class RankGroup:
     def load(self, program: Mapping[str, bytes], checkpoint: Checkpoint) -> None:
         names = "max_model_len", "kv_cache_memory_bytes", "enforce_eager"
         given = {name: getattr(self._settings, name) for name in names} | {"model": str(checkpoint.folder.resolve())}
-        shares_card = len(set(self._devices)) < len(self._devices)
-        backend = "nccl" if self.on_gpu and not shares_card else "gloo"  # NCCL refuses two ranks on one GPU
-        with tempfile.TemporaryDirectory(prefix="fusee-") as folder:
-            for rank, line in enumerate(self._lines):
-                device = self._devices[rank % len(self._devices)] if self.on_gpu else None
-                share = self._settings.gpu_memory_utilization / (
-                    self._devices.count(device) if device is not None else 1
-                )
-                own, store = given | {"gpu_memory_utilization": share}, None if self._place else f"{folder}/store"
-                with contextlib.suppress(OSError):  # the cause is found below
-                    line.send(Begin(rank, device, backend, store, own, digest(checkpoint.headers), dict(program)))
-            self.capacity = min((each.capacity for each in self._collect(LOADING_SECONDS)), key=lambda each: each.pages)
+        backend = "nccl" if self.on_gpu and not self._shares_card else "gloo"  # NCCL refuses two ranks on one GPU
+        store = None if self._place else f"{self._folder.name}/store"
+        for rank, line in enumerate(self._lines):
+            device = self._devices[rank % len(self._devices)] if self.on_gpu else None
+            sharers = 1 if device is None else self._devices.count(device)
+            own = given | {"gpu_memory_utilization": self._settings.gpu_memory_utilization / sharers}
+            with contextlib.suppress(OSError):  # the cause is found below
+                line.send(Begin(rank, device, backend, store, own, digest(checkpoint.headers), dict(program)))
+        self.capacity = min((each.capacity for each in self._collect(LOADING_SECONDS)), key=lambda each: each.pages)
+
+    def check(self) -> None:
+        """Notice a rank that has died while there was no work."""
+        for rank, line in enumerate(self._lines):
+            if is_closed(line.socket):
+                raise self._fail(EngineError(f"Rank {rank} has died."))
 
     def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
         self._number += 1
@@ -107,6 +112,7 @@ class RankGroup:
             process.wait()
         for line in self._lines:
             line.socket.close()
+        self._folder.cleanup()
 
     def _choose_devices(self) -> list[int]:
         """Under torchrun, those of each machine."""
@@ -125,7 +131,7 @@ class RankGroup:
         threads = max(len(os.sched_getaffinity(0)) // (self._place.local_ranks if self._place else self._ranks), 1)
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **({} if self._place else LOOPBACK_ONLY)}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        if len(set(self._devices)) < len(self._devices):
+        if self._shares_card:
             environment["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         with theirs:
             line = [sys.executable, "-P", "-m", "fusee.rank", str(theirs.fileno())]

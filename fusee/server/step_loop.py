@@ -42,7 +42,7 @@ def run_engine(settings: Settings, connection: socket.socket) -> None:
 
 class StepLoop:
     def __init__(self, started: Started, line: Line) -> None:
-        self._engine, self._line = started.engine, line
+        self._engine, self._line, self._check_ranks = started.engine, line, started.check_ranks
         self._poll = select.poll()
         self._poll.register(line.socket, select.POLLIN)
         self._grammars, self._grammars_tried = functools.cache(started.make_grammars), False
@@ -67,10 +67,8 @@ class StepLoop:
 
     def _receive(self, seconds: float) -> None:
         if not self._poll.poll(1000 * seconds):
-            if seconds == IDLE_SECONDS and not self._grammars_tried:  # now, since it would stop every stream
-                self._grammars_tried = True
-                with contextlib.suppress(RequestError):
-                    self._grammars()
+            if seconds == IDLE_SECONDS:
+                self._while_idle()
             return
         self._line.read_some()
         aborted = []
@@ -82,6 +80,13 @@ class StepLoop:
             else:
                 self._compile(message)
         self._engine.abort([work for label in aborted if (work := self._forget(label))])
+
+    def _while_idle(self) -> None:
+        self._check_ranks()
+        if not self._grammars_tried:  # now, since it would stop every stream
+            self._grammars_tried = True
+            with contextlib.suppress(RequestError):
+                self._grammars()
 
     def _compile(self, submit: Submit) -> None:
         with self._refusing(submit):

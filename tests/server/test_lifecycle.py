@@ -46,6 +46,15 @@ def test_an_engine_that_dies_or_hangs_fails_every_request_and_the_process(tiny, 
             server.call("/health")
 
 
+def test_a_rank_that_dies_while_the_server_is_idle_ends_it(tiny):
+    with serving(*tiny, "-tp", 2, **ON_CPU) as server:
+        assert server.call("/v1/completions", LONG | dict(max_tokens=2))[0] == 200
+        ranks = server.engine.children()
+        ranks[1].kill()
+        assert server.process.wait(60) == 1 and "Rank" in server.log and "Traceback" not in server.log
+        wait_for(lambda: are_gone(ranks))
+
+
 def test_https_from_an_artifact_and_no_child_outlives_a_killed_server(tiny, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trusting)
