@@ -17,7 +17,6 @@ TOKEN_BYTES = 32
 
 class Place(NamedTuple):
     rank: int
-    local_rank: int
     local_ranks: int
 
 
@@ -28,7 +27,7 @@ def place_among(ranks: int) -> Place | None:
         return None
     if started != ranks:
         raise SettingsError(f"torchrun started {started} processes, but tensor_parallel_size is {ranks}.")
-    return Place(*(int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    return Place(*(int(os.environ[name]) for name in ("RANK", "LOCAL_WORLD_SIZE")))
 
 
 def shared_store() -> distributed.Store:
