@@ -91,9 +91,8 @@ def _compressed_tensors(given: Mapping[str, Any]) -> Scheme:
             _refuse(f"is compressed-tensors with {kind}")
         if each.get("input_activations") or each.get("output_activations"):
             _refuse("is compressed-tensors with quantised activations")
-    asymmetric = any(not each["weights"].get("symmetric", True) for each in groups)
     symmetric = any(each["weights"].get("symmetric", True) for each in groups)
-    layout = "compressed_with_zeros" if asymmetric and not symmetric else "compressed"
+    layout = "compressed_with_zeros" if groups and not symmetric else "compressed"
     return Scheme(layout, _sizes([each["weights"].get("group_size") for each in groups]), True)
 
 

@@ -3,7 +3,8 @@
 import torch
 
 from fusee.errors import CheckpointError
-from fusee.kernels.packed import pack_groups, pack_words, unpack
+from fusee.kernels.instructions import blocks
+from fusee.kernels.packed import SMALLEST_GROUP, pack_groups, pack_words, unpack
 from fusee.program.quantized_layouts import LAYOUTS
 from fusee.program.recipes import Quantized
 from fusee.runtime.tensor_reader import TensorReader
@@ -51,7 +52,7 @@ class QuantizedReader:
         return pack_groups(scales, zeros)[:, own]
 
     def floats(self) -> torch.Tensor:
-        weights = unpack(self.words(32), self.groups(32))
+        weights = unpack(self.words(SMALLEST_GROUP), self.groups(SMALLEST_GROUP))
         return weights[:, self.order().argsort().to(weights.device)] if self._layer.scattered else weights
 
     def _has(self, part: str) -> bool:
@@ -74,4 +75,4 @@ class QuantizedReader:
 
 
 def _eighths(rows: slice) -> slice:
-    return slice(rows.start // 8, -(-rows.stop // 8))
+    return slice(rows.start // 8, blocks(rows.stop, 8))
