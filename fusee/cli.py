@@ -13,7 +13,7 @@ from typing import Any
 
 from fusee.config import DTYPES, Settings
 from fusee.errors import FuseeError, RequestError, SettingsError
-from fusee.flag_types import count, json_object, length, name_or_none, numbers
+from fusee.flag_types import count, json_object, length, limits, name_or_none, numbers
 from fusee.sampling_params import SamplingParams
 from fusee.server.flags import add_server_flags, server_options, with_config
 from fusee.waking import wake_gpu
@@ -55,7 +55,9 @@ def _generate(options: argparse.Namespace) -> None:
         atexit.register(gc.unfreeze)  # Triton reports objects that outlive the interpreter as leaks
         gc.enable()
         as_chat = llm.has_chat_template and not options.raw
-        prompt = [{"role": "user", "content": options.prompt}] if as_chat else options.prompt
+        parts = [*({"image": each} for each in options.image), *({"audio": each} for each in options.audio)]
+        plain = {"prompt": options.prompt, "multi_modal_data": {"image": options.image, "audio": options.audio}}
+        prompt = [{"role": "user", "content": [*parts, options.prompt]}] if as_chat else plain
         for text in llm.stream(prompt, parameters):
             sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
             sys.stdout.buffer.flush()
@@ -161,12 +163,21 @@ def _parser() -> argparse.ArgumentParser:
     add_server_flags(add)
     add("--generation-config", metavar="SOURCE", help="of sampling defaults: auto (the model's), vllm, or a folder")
     add("--override-generation-config", type=json_object, metavar="JSON", help="change some of those defaults")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        metavar="HOST",
+        help="fetch media from these alone (default: public hosts)",
+    )
+    add("--allowed-local-media-path", metavar="DIR", help="let requests name files in here by file: URLs")
     add("--max-logprobs", type=int, help="the most that a request may ask for; -1 for no limit (default: 20)")
     add("--logprobs-mode", help="raw_logprobs (the default) or raw_logits")
 
     add = _command(commands, "generate", _generate, "stream a model's answer to a prompt", serves=True)
     add("model", help=model)
     add("prompt", help="sent as a chat message if the model has a chat template")
+    add("--image", type=Path, action="append", default=[], metavar="FILE", help="to go with it; may be repeated")
+    add("--audio", type=Path, action="append", default=[], metavar="FILE", help="likewise")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--max-tokens", type=int, default=256, help="the most tokens to generate (default: 256)")
     add("--temperature", type=float, default=0.0, help="0, the default, is greedy")
@@ -242,6 +253,11 @@ def _command(commands: Any, name: str, run: Callable[..., None], summary: str, s
     add("--revision", help="a branch, tag or commit on the hub")
     add("--tokenizer", help="a hub name or a folder to take the tokenizer from (default: the model)")
     add("--tokenizer-revision", help="its branch, tag or commit")
+    add("--tokenizer-mode", help="auto, hf, or mistral for tekken.json through mistral-common")
+    add("--config-format", help="auto, hf, or mistral for Mistral's own layout")
+    add("--load-format", help="auto, safetensors, or mistral likewise")
+    add("--limit-mm-per-prompt", type=limits, metavar="JSON", help="the most items, such as '{\"image\": 4}'")
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="leave the encoder out, and take no media")
     add("--download-dir", help="where to keep models from the hub")
     add("--trust-remote-code", action=argparse.BooleanOptionalAction, help="allow the checkpoint's Python files to run")
     if serves:
@@ -251,5 +267,6 @@ def _command(commands: Any, name: str, run: Callable[..., None], summary: str, s
         add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse the KV of earlier prompts")
         add("--device-ids", type=numbers, metavar="A,B", help="each rank's GPU, among those visible (default: 0,1,...)")
         add("--enforce-eager", action=argparse.BooleanOptionalAction, help="use no CUDA graphs")
+        add("--mm-processor-kwargs", type=json_object, metavar="JSON", help="options for the model's processor")
         add("--seed", type=int, help="make sampling repeatable")
     return parser.add_argument

@@ -21,7 +21,24 @@ DTYPES = MappingProxyType(
 )
 MOST_SEQUENCES, MOST_RANKS = 16384, 16
 GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60, 1800  # after which a step counts as hung
+MOST_ITEMS = 999  # in a prompt, as in vLLM
+# Where a tokenizer and its template come from: transformers' tokenizer; its processor; or tekken.json.
+PLAIN, PROCESSOR, MISTRAL, TEKKEN = "plain", "processor", "mistral", "tekken.json"
 QUANTIZATIONS = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
+SWITCHES = (
+    "disable_custom_all_reduce",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "language_model_only",
+    "trust_remote_code",
+)
+CHOICES = MappingProxyType(
+    {
+        "tokenizer_mode": ("auto", "hf", "mistral"),
+        "config_format": ("auto", "hf", "mistral"),
+        "load_format": ("auto", "safetensors", "mistral"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,9 @@ class Settings:
     revision: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
     tokenizer_revision: str | None = None
+    tokenizer_mode: str | None = "auto"
+    config_format: str | None = "auto"
+    load_format: str | None = "auto"
     download_dir: str | None = None
     trust_remote_code: bool = False
     max_logprobs: int = 20
@@ -54,6 +74,17 @@ class Settings:
     override_generation_config: Mapping[str, Any] | None = None
     artifact: str | os.PathLike[str] | None = None
     disable_pass: Sequence[str] = ()
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    language_model_only: bool | None = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    allowed_media_domains: Sequence[str] | None = None
+    allowed_local_media_path: str | os.PathLike[str] | None = None
+
+    def most_items(self, modality: str) -> Any:
+        limit = (self.limit_mm_per_prompt or {}).get(modality, MOST_ITEMS)
+        return (
+            0 if self.language_model_only else limit.get("count", MOST_ITEMS) if isinstance(limit, Mapping) else limit
+        )
 
     def __post_init__(self) -> None:
         dtype = DTYPES.get(str(self.dtype).removeprefix("torch."))
@@ -71,10 +102,11 @@ class Settings:
             if getattr(self, name) is not None:
                 check_integer(SettingsError, name, getattr(self, name), least, most)
                 object.__setattr__(self, name, int(getattr(self, name)))
-        if isinstance(self.disable_pass, str):
-            object.__setattr__(self, "disable_pass", (self.disable_pass,))
+        for name in ("disable_pass", "allowed_media_domains"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, (getattr(self, name),))
         check_integer(SettingsError, "max_logprobs", self.max_logprobs, -1)
-        for name in ("disable_custom_all_reduce", "enable_prefix_caching", "enforce_eager", "trust_remote_code"):
+        for name in SWITCHES:
             if getattr(self, name) not in (True, False, None):  # the string "false" would count as true
                 raise SettingsError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         share = self.gpu_memory_utilization
@@ -83,9 +115,16 @@ class Settings:
         source = self.generation_config
         if source not in ("auto", "vllm") and not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
             raise SettingsError(f"generation_config must be auto, vllm or a folder, not {source!r}.")
-        for name in ("hf_overrides", "override_generation_config"):
+        for name in ("hf_overrides", "override_generation_config", "limit_mm_per_prompt", "mm_processor_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise SettingsError(f"{name} must be a dict, not {getattr(self, name)!r}.")
+        for modality in self.limit_mm_per_prompt or ():
+            check_integer(SettingsError, f"limit_mm_per_prompt[{modality!r}]", self.most_items(modality), 0)
+        if (folder := self.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(folder)):
+            raise SettingsError(f"allowed_local_media_path must be a folder, and {str(folder)!r} is none.")
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise SettingsError(f"fusee does not support {name}={getattr(self, name)!r}, only {choices}.")
         if self.quantization not in (None, *QUANTIZATIONS):
             raise SettingsError(f"fusee does not support quantization={self.quantization!r}, only {QUANTIZATIONS}.")
         for device in self.device_ids or ():

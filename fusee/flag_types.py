@@ -30,6 +30,13 @@ def json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
+def limits(text: str) -> dict[str, Any]:
+    """JSON, or vLLM's earlier spelling: image=4,audio=1."""
+    if not re.fullmatch(r"\w+=\d+(, *\w+=\d+)*", text):
+        return json_object(text)
+    return {name: int(most) for name, most in re.findall(r"(\w+)=(\d+)", text)}
+
+
 def name_or_none(text: str) -> str | None:
     return None if text == "None" else text
 

@@ -29,7 +29,8 @@ class Unframer:
         buffer, messages = self._buffer, []
         buffer += data
         while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-            messages.append(self._decode(buffer[4:end]))
+            with memoryview(buffer) as view:
+                messages.append(self._decode(view[4:end]))
             del buffer[:end]
         return messages
 
@@ -71,8 +72,8 @@ def exit_when_closed(connection: socket.socket) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _from_array(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:
-    return array.dtype.str, array.shape, array.tobytes()
+def _from_array(array: np.ndarray) -> tuple[str, tuple[int, ...], memoryview]:
+    return array.dtype.str, array.shape, array.ravel().data
 
 
 def _to_array(_: type, parts: tuple[str, list[int], bytes]) -> np.ndarray:

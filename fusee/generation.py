@@ -63,11 +63,10 @@ class Generation:
             raise RequestError("Beam search needs the default logprobs_mode.")
 
     def order(self, prompt: Prompt, max_tokens: int | None, seed: int | None) -> Order:
-        longest = self.reader.max_model_len
+        longest = prompt.longest or self.reader.max_model_len
         limit = min(len(prompt.tokens) + int(max_tokens or longest), longest)
-        return Order(
-            prompt.tokens.tobytes(), prompt.salt, limit, self._seeds.getrandbits(64) if seed is None else int(seed)
-        )
+        seed = self._seeds.getrandbits(64) if seed is None else int(seed)
+        return Order(prompt.tokens.tobytes(), prompt.salt, limit, seed, prompt.media)
 
     def text(self, prompt: Prompt, parameters: SamplingParams, shown: frozenset[int] = frozenset()) -> OutputText:
         """Special tokens among `shown` are never skipped."""

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, TypeAlias
 
@@ -15,13 +15,14 @@ from tqdm.auto import tqdm
 from fusee import vllm_arguments
 from fusee.config import Settings
 from fusee.errors import EngineError, RequestError
+from fusee.feeding import Waiting, fetch_all, in_turn, read_ahead
 from fusee.generation import Checked, Generation
 from fusee.inputs.chat import Conversation, render_chat
+from fusee.inputs.media_parts import media_data, media_parts
 from fusee.inputs.prompts import Prompt, PromptType
 from fusee.inputs.tokenizer import transformers_tokenizer
 from fusee.outputs import BeamSearchOutput, RequestOutput
 from fusee.results import Choice, beam_output, request_output
-from fusee.runtime.engine import Work
 from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
@@ -36,8 +37,19 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader, self._checkpoint, _ = started = start(self.settings)
+        self.engine, self._reader, self._checkpoint, *_ = started = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
+        if started.media:
+            from fusee.models.preparer import Preparer
+
+            try:
+                prepare = Preparer(started.media, self.settings.mm_processor_kwargs)
+            except BaseException:
+                self.close()
+                raise
+            self._reader = self._reader.with_media(
+                started.media.form, self.settings, prepare, self.engine.runner.capacity.longest_beside
+            )
         self._generation = Generation(self.settings, self._reader, self.engine.end_tokens, self.engine.token_limit)
         self._grammars, self._request_ids = functools.cache(started.make_grammars), itertools.count()
         self._defaults = self._checkpoint.sampling_defaults(self.settings)
@@ -52,7 +64,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt. If any prompt is refused, none is run."""
         vllm_arguments.CALL.screen(others)
-        return self._run(self._reader.read(_listed(prompts)), sampling_params, use_tqdm)
+        return self._run(read_ahead(self._reader.begin(_listed(prompts))), sampling_params, use_tqdm)
 
     def beam_search(
         self, prompts: Iterable[PromptType], params: BeamSearchParams, *, use_tqdm: Progress = False, **others: Any
@@ -62,12 +74,14 @@ class LLM:
         if not isinstance(params, BeamSearchParams):
             raise RequestError(f"params must be fusee's BeamSearchParams, not {params!r:.60}.")
         self._generation.check_beams()
-        read, outputs = self._reader.read(_listed(prompts)), []
-        orders = (self._generation.order(prompt, params.max_tokens, seed=0) for prompt in read)
+        read, outputs = read_ahead(self._reader.begin(_listed(prompts))), []
+        orders = (self._generation.order(each.prompt, params.max_tokens, seed=0) for each in read)
         searches = [order.search(params, self.engine.end_tokens, self.engine.token_limit) for order in orders]
-        with _progress(use_tqdm, len(searches)) as advance, self._running(searches):
-            for prompt, search in zip(read, searches, strict=True):
-                self._finish([search])
+        with (
+            _progress(use_tqdm, len(read)) as advance,
+            in_turn(self.engine, read, [[each] for each in searches]) as done,
+        ):
+            for prompt, search in zip(done, searches, strict=True):
                 outputs.append(beam_output(self._generation, prompt, search))
                 advance(1)
         return outputs
@@ -83,6 +97,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
@@ -90,23 +105,23 @@ class LLM:
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = self._chat_prompts(
-            conversations, chat_template, {**options, "tools": tools, **(chat_template_kwargs or {})}
-        )
+        variables = {**options, "tools": tools, **(chat_template_kwargs or {})}
+        prompts = self._chat_prompts(conversations, chat_template, variables, mm_processor_kwargs)
         return self._run(prompts, sampling_params, use_tqdm)
 
     def stream(self, prompt: PromptType | Conversation, sampling_params: SamplingParams | None = None) -> Iterator[str]:
         """Yield the text for one prompt or one conversation as it is generated. This is not in vLLM."""
         given: Any = prompt
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            (read,) = self._chat_prompts([given], None, {"add_generation_prompt": True})
+            read = self._chat_prompts([given], None, {"add_generation_prompt": True}, None)[0].prompt
         else:
             (read,) = self._reader.read([given])
         checked = self._generation.check(sampling_params or self.get_default_sampling_params())
         if checked.parameters.n > 1:
             raise RequestError("stream gives one text, so n must be 1.")
         (choice,), given_out, finished = self._begin(read, checked, streams=True), 0, False
-        with self._running([choice.request]):
+        try:
+            self.engine.add([choice.request])
             while not finished:
                 self.engine.step()
                 if finished := self.engine.is_finished(choice.request):
@@ -114,6 +129,8 @@ class LLM:
                 pieces = choice.text.pieces[given_out:]
                 given_out += len(pieces)
                 yield from filter(None, pieces)
+        finally:
+            self.engine.abort([choice.request])
         if choice.request.finish_reason == "error":
             raise EngineError("No token could be sampled: the logits were not finite, or all were barred.")
 
@@ -127,7 +144,8 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        return transformers_tokenizer(self._checkpoint.tokenizer_folder, bool(self.settings.trust_remote_code))
+        source = self._checkpoint.tokenizer_folder, self._checkpoint.tokenizer_kind
+        return transformers_tokenizer(*source, bool(self.settings.trust_remote_code))
 
     @property
     def has_chat_template(self) -> bool:
@@ -143,23 +161,32 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat_prompts(self, chats: Sequence[Conversation], template: str | None, options: Any) -> list[Prompt]:
-        texts = [render_chat(self._reader.tokenizer, chat, template, **options) for chat in chats]
-        return self._reader.read(texts, add_special_tokens=False)  # the template has written them
+    def _chat_prompts(
+        self, chats: Sequence[Conversation], template: str | None, variables: Any, media_options: Any
+    ) -> list[Waiting]:
+        texts = [
+            render_chat(self._reader.tokenizer, chat, template, self._reader.marker, **variables) for chat in chats
+        ]
+        parts = [self._reader.checked_parts(media_parts(chat)) for chat in chats]
+        fetched, folder = fetch_all(parts, self.settings.allowed_media_domains), self.settings.allowed_local_media_path
+        prompts = [
+            {"prompt": text, "multi_modal_data": media_data(own, fetched, folder), "mm_processor_kwargs": media_options}
+            for text, own in zip(texts, parts, strict=True)
+        ]
+        return read_ahead(self._reader.begin(prompts, add_special_tokens=False))  # the template has written them
 
-    def _run(self, prompts: list[Prompt], parameters: Parameters, use_tqdm: Progress) -> list[RequestOutput]:
+    def _run(self, prompts: list[Waiting], parameters: Parameters, use_tqdm: Progress) -> list[RequestOutput]:
         if not isinstance(parameters, Sequence):
             parameters = [parameters or self.get_default_sampling_params()] * len(prompts)
         if len(parameters) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(parameters)} sampling parameters.")
         checked = {key: self._generation.check(each) for key, each in {id(each): each for each in parameters}.items()}
-        groups = [self._begin(prompt, checked[id(each)]) for prompt, each in zip(prompts, parameters, strict=True)]
+        groups = [self._begin(read.prompt, checked[id(each)]) for read, each in zip(prompts, parameters, strict=True)]
         outputs = []
-        requests = [choice.request for choices in groups for choice in choices]
-        with _progress(use_tqdm, len(prompts)) as advance, self._running(requests):
+        requests = [[choice.request for choice in choices] for choices in groups]
+        with _progress(use_tqdm, len(prompts)) as advance, in_turn(self.engine, prompts, requests) as done:
             # Requests start in order, so most outputs are put together while the card works on later ones.
-            for prompt, choices in zip(prompts, groups, strict=True):
-                self._finish(choice.request for choice in choices)
+            for prompt, choices in zip(done, groups, strict=True):
                 outputs.append(request_output(self._generation, str(next(self._request_ids)), prompt, choices))
                 advance(1)
         return outputs
@@ -174,19 +201,6 @@ class LLM:
         for request, text in choices:
             request.watcher = text.push if streams or parameters.stop else None
         return choices
-
-    @contextlib.contextmanager
-    def _running(self, work: Collection[Work]) -> Iterator[None]:
-        try:
-            self.engine.add(work)
-            yield
-        finally:
-            self.engine.abort(work)
-
-    def _finish(self, work: Iterable[Work]) -> None:
-        for each in work:
-            while not self.engine.is_finished(each):
-                self.engine.step()
 
 
 @contextlib.contextmanager

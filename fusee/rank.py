@@ -10,6 +10,7 @@ from fusee.framing import exit_when_closed
 if __name__ == "__main__":
     exit_when_closed(connection := socket.socket(fileno=int(sys.argv[1])))
     gc.disable()
+    from fusee.models.encoder import FamilyEncoder
     from fusee.runtime.rank_worker import work
 
-    os._exit(work(connection, None))
+    os._exit(work(connection, None, FamilyEncoder))

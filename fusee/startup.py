@@ -11,11 +11,13 @@ from fusee.cache.entry import Entry
 from fusee.cache.keys import differences, program_key, tokenizer_key
 from fusee.cache.store import PROGRAM, TOKENIZER, Store
 from fusee.collector import collector_paused
-from fusee.config import Settings
+from fusee.config import MISTRAL, Settings
 from fusee.errors import SettingsError
 from fusee.inputs import tokenizer as tokenizing
+from fusee.inputs.media_items import MediaOrigin
 from fusee.inputs.prompts import PromptReader
 from fusee.models.checkpoint import Checkpoint, open_checkpoint
+from fusee.models.encoder import FamilyEncoder
 from fusee.models.jobs import make_job
 from fusee.program.job import Job
 from fusee.program.targets import find_target
@@ -29,20 +31,23 @@ if TYPE_CHECKING:
 
 class Started(NamedTuple):
     engine: Engine
-    reader: PromptReader
+    reader: PromptReader  # of text alone
     checkpoint: Checkpoint
+    media: MediaOrigin | None
     check_ranks: Callable[[], object]  # raises if one has died
 
     def make_grammars(self) -> "Grammars":
         from fusee.runtime.grammar import Grammars
 
-        tokenizer, vocabulary, _ = self.reader
+        tokenizer, vocabulary, *_ = self.reader
         size = max(vocabulary, tokenizer.id_limit)
         return Grammars(tokenizer.backend.to_str(), size, self.engine.end_tokens, self.engine.token_limit)
 
 
-def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], object] = len) -> Started:
-    """`share_tokenizer` is given the tokenizer's files before the weights are loaded."""
+def start(
+    settings: Settings, announce: Callable[[Mapping[str, bytes], MediaOrigin | None], object] | None = None
+) -> Started:
+    """`announce` is given the tokenizer's files, and what media need, before the weights are loaded."""
     follow_unless_first(settings)
     ranks = settings.tensor_parallel_size or 1
     if settings.device_ids is not None and ranks == 1 and list(settings.device_ids) != [0]:
@@ -60,17 +65,21 @@ def start(settings: Settings, share_tokenizer: Callable[[Mapping[str, bytes]], o
         else:
             program, packed = open_artifact(Path(settings.artifact).expanduser(), program_key(job), settings)
             tokenizer_entry, files = fetch_tokenizer(store, checkpoint, settings, packed), packed.files
-        share_tokenizer({name: tokenizer_entry.files[name] for name in tokenizing.FILES})
+        kind = checkpoint.tokenizer_kind
+        folder = checkpoint.tokenizer_folder if kind == MISTRAL else checkpoint.folder
+        media = program.media and MediaOrigin(program.media, str(folder), kind)
+        if announce:
+            announce({name: tokenizer_entry.files[name] for name in tokenizing.FILES}, media)
         tokenizer = tokenizing.from_files(tokenizer_entry.files)
         if group:
             group.load(files, checkpoint)
-        runner = group or make_runner(program, checkpoint, settings)
+        runner = group or make_runner(program, checkpoint, settings, program.media and FamilyEncoder(program.media))
         on_failure.pop_all()
     own_end = tokenizer.special_token_id("eos_token")
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
     engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
     reader = PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len)
-    return Started(engine, reader, checkpoint, group.check if group else lambda: None)
+    return Started(engine, reader, checkpoint, media, group.check if group else lambda: None)
 
 
 def follow_unless_first(settings: Settings) -> None:
@@ -78,7 +87,7 @@ def follow_unless_first(settings: Settings) -> None:
     if (place := torchrun.place_among(settings.tensor_parallel_size or 1)) and place.rank:
         from fusee.runtime.rank_worker import follow
 
-        follow(settings, place.rank)
+        follow(settings, place.rank, FamilyEncoder)
 
 
 def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False, progress: bool = False) -> Entry:
@@ -94,12 +103,12 @@ def fetch_program(store: Store, job: Job, settings: Settings, tune: bool = False
 
 def fetch_tokenizer(store: Store, checkpoint: Checkpoint, settings: Settings, packed: Entry | None = None) -> Entry:
     """`packed` is an artifact's tokenizer. It serves unless this checkpoint's tokenizer files are other ones."""
-    folder = checkpoint.tokenizer_folder
-    key = tokenizer_key(folder, settings.trust_remote_code)
-    if packed and not any(name.startswith("file ") for name in differences(packed.key, key)):
+    source = checkpoint.tokenizer_folder, checkpoint.tokenizer_kind, bool(settings.trust_remote_code)
+    key = tokenizer_key(*source)
+    if packed and not any(name.startswith(("file ", "kind")) for name in differences(packed.key, key)):
         return packed
 
     def make() -> dict[str, bytes]:
-        return tokenizing.to_files(tokenizing.load_tokenizer(folder, bool(settings.trust_remote_code)))
+        return tokenizing.to_files(tokenizing.load_tokenizer(*source))
 
     return store.fetch(TOKENIZER, key, settings.model, make)

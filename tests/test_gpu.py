@@ -89,7 +89,7 @@ def test_a_group_on_nccl_which_one_gpu_allows_only_with_one_rank(tiny_llama, dis
         for_two = enabled_passes(dataclasses.replace(job, ranks=2))
         return [(name, functools.partial(each, ranks=1) if name == "shard" else each) for name, each in for_two]
 
-    def group(program, checkpoint, settings):
+    def group(program, checkpoint, settings, encoder):
         assert sum(isinstance(each, AllReduce) for _, each in program.body) == 5
         runner = RankGroup(settings, on_gpu=True)
         runner.load(encode(program), checkpoint)

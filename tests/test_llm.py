@@ -92,7 +92,7 @@ def test_chat_applies_the_template_with_one_begin_token(llm):
     assert first.prompt_token_ids.count(BEGIN) == 1
     assert tokens(llm, first.prompt) == [first.outputs[0].token_ids]
     assert "".join(llm.stream(plain, GREEDY)) == llm.chat(plain, GREEDY, use_tqdm=False)[0].outputs[0].text
-    with pytest.raises(RequestError, match="must be text"):
+    with pytest.raises(RequestError, match="takes only text"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])
 
 
@@ -107,7 +107,7 @@ def test_chat_applies_the_template_with_one_begin_token(llm):
         ({"prompt_token_ids": [-1]}, "-1 in prompt_token_ids"),
         ({"prompt_token_ids": [1.5]}, "integers"),
         ({"prompt_token_ids": [[1], [1, 2]]}, "integers"),
-        ({"prompt": "hi", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "hi", "prompt_embeds": []}, "prompt_embeds"),
         ("\ud800", "Unicode"),
         (None, "must be a string"),
     ],

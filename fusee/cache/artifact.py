@@ -73,8 +73,9 @@ def _command(folder: Path, settings: Settings, wanted: Key) -> str:
         "-o",
         str(folder),
         *["--trust-remote-code"] * bool(settings.trust_remote_code),
+        *["--language-model-only"] * wanted["language_model_only"],
     ]
-    for name in FLAGS:
+    for name in (*FLAGS, "config_format", "load_format", "tokenizer_mode"):
         if getattr(settings, name) not in (None, "auto"):
             words += [f"--{name.replace('_', '-')}", str(getattr(settings, name))]
     if settings.hf_overrides:

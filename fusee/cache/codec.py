@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from fusee.inputs.media_items import MediaForm
 from fusee.kernels.aten import Aten, Size
 from fusee.kernels.attention import Attention, AttentionForm, AttentionTile
 from fusee.kernels.collectives import AllGather, AllReduce
@@ -23,6 +24,7 @@ from fusee.kernels.instructions import Call, Kernel, Launch, Product, Target
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
 from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.merge_media import MergeMedia
 from fusee.kernels.packed import Packing
 from fusee.kernels.rotary import Angles, Rotary
 from fusee.kernels.rowwise import RowForm, Rowwise
@@ -37,8 +39,8 @@ CLASSES: Mapping[str, Any] = MappingProxyType(
     {
         each.__name__: each
         for group in (
-            (AllGather, AllReduce, Aten, Attention, Feed, Linear, Rotary, Rowwise, Sample, ShapeLogits),
-            (Angles, Epilogue, Expression, LayerCache, Packing, Size, Split, Value),
+            (AllGather, AllReduce, Aten, Attention, Feed, Linear, MergeMedia, Rotary, Rowwise, Sample, ShapeLogits),
+            (Angles, Epilogue, Expression, LayerCache, MediaForm, Packing, Size, Split, Value),
             (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, VectorTile),
             (Binary, BodyBucket, Call, Kernel, Launch, Plan, Product, Program, Statement, Target),
             (Concatenated, Constant, Packed, Paired, Places, Quantized, Share, Stored),

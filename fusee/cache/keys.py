@@ -17,6 +17,7 @@ SOURCE = "fusee's source"
 # All that transformers may read for a tokenizer. It looks in config.json for the class and for known faults.
 TOKENIZER_FILES = (
     "*token*.json",
+    "*processor_config.json",
     "*vocab*",
     "*.model*",
     "*.tiktoken",
@@ -39,6 +40,7 @@ def program_key(job: Job) -> Key:
         "max_num_seqs": job.max_sequences,
         "max_num_batched_tokens": job.max_tokens,
         "tensor_parallel_size": job.ranks,
+        "language_model_only": not job.takes_media,
         "disable_pass": job.disabled_passes,
         "target": f"sm_{target.architecture}" if target else "cpu",
         **{f"target.{name}": value for name, value in (vars(target) if target else {}).items()},
@@ -48,9 +50,9 @@ def program_key(job: Job) -> Key:
     return dict(json.loads(json.dumps(key)))  # as it will be read back
 
 
-def tokenizer_key(folder: Path, trust_remote_code: bool) -> Key:
+def tokenizer_key(folder: Path, kind: str, trust_remote_code: bool) -> Key:
     files = _file_digests(folder, [each for each in TOKENIZER_FILES if trust_remote_code or each != "*.py"])
-    return files | _software("transformers", "tokenizers")
+    return files | {"kind": kind} | _software("transformers", "tokenizers")
 
 
 def digest(content: Mapping[str, Any]) -> str:

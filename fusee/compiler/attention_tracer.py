@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fusee.errors import UnsupportedModelError
-from fusee.kernels.traced_attention import TRACED_ATTENTION
+from fusee.kernels.traced import CROSS_MASK, TRACED_ATTENTION, TRACED_CROSS_ATTENTION
 
 NAME = "fusee"
 # Causality and the window are read from the mask, which is what transformers' reference attention obeys.
@@ -56,8 +56,10 @@ class AttentionTracer:
         unknown = ", ".join(sorted(name for name in others.keys() - IRRELEVANT_ARGUMENTS if others[name] is not None))
         if unknown or dropout:
             raise UnsupportedModelError(f"This model's attention takes {unknown or 'dropout'}, and fusee's does not.")
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        if attention_mask is CROSS_MASK:  # the encoder makes these keys and values, so their products go unused
+            return TRACED_CROSS_ATTENTION(query, key.shape[1], float(scale)), None
         if not isinstance(attention_mask, Mask):
             raise UnsupportedModelError("This model builds its own attention mask, which fusee cannot read.")
         self._used.add(attention_mask)
-        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return TRACED_ATTENTION(query, key, value, float(scale), attention_mask.window), None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from fusee.kernels.traced_attention import TRACED_ATTENTION
+from fusee.kernels.traced import TRACED_ATTENTION
 from fusee.passes.graph import fused, value_of
 
 

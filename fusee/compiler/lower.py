@@ -30,17 +30,19 @@ def lower(trace: Trace, job: Job) -> Program:
     logits = value_of(trace.graph.output_node().all_input_nodes[0].all_input_nodes[0])
     if logits.shape[:-1] != (1, SAMPLES) or {FED_TOKENS, POSITIONS}.intersection(values_in(tail)):
         raise UnsupportedModelError("This model cannot give logits for chosen rows alone (logits_to_keep).")
+    weights = {value_of(node): node.meta["recipe"] for node in trace.graph.nodes if is_weight(node) and node.users}
     return Program(
         body=tuple(body),
         tail=tuple(tail),
         logits=logits,
-        weights={value_of(node): node.meta["recipe"] for node in trace.graph.nodes if is_weight(node) and node.users},
-        constants=trace.constants,
+        weights=weights | trace.model.encoder_weights,
+        constants=trace.model.constants,
         caches=tuple(operation.cache for _, operation in body if isinstance(operation, Attention)),
-        max_model_len=trace.max_model_len,
+        max_model_len=trace.model.max_model_len,
         max_sequences=job.max_sequences,
-        max_tokens=min(job.max_tokens, job.max_sequences * trace.max_model_len),
+        max_tokens=min(job.max_tokens, job.max_sequences * trace.model.max_model_len),
         ranks=job.ranks,
+        media=trace.model.media,
     )
 
 

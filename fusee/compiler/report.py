@@ -18,7 +18,7 @@ def report(compilation: Compilation) -> str:
     layer = [statement for statement in program.body if statement.output.name in names]
     operations = [operation for _, operation in program.body + program.tail]
     unfused = Counter(operation_name(each) for each in operations if isinstance(each, Aten | Rotary))
-    token_bytes = sum(each.storage.bytes({ANY: 1}) for each in program.caches) / program.page_size
+    token_bytes = sum(each.storage.bytes({ANY: 1}) for each in program.caches if not each.cross) / program.page_size
     lines = {
         "Target": f"sm_{target.architecture}" if target else "cpu",
         **({"Ranks": f"{program.ranks}; the figures below are for each"} if program.ranks > 1 else {}),

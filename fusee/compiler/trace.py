@@ -10,12 +10,14 @@ from torch.export.graph_signature import InputKind
 from fusee.compiler import attention_tracer
 from fusee.errors import FuseeError, UnsupportedModelError, summary
 from fusee.kernels.feed import Feed
+from fusee.kernels.merge_media import MergeMedia
 from fusee.kernels.sample import Sample
 from fusee.kernels.shape_logits import EXTRA_COLUMNS, ShapeLogits
-from fusee.kernels.step_inputs import FED_TOKENS, POSITIONS, SAMPLE_ROWS, SAMPLED
+from fusee.kernels.step_inputs import FED_TOKENS, MEDIA_PICKS, POSITIONS, SAMPLE_ROWS, SAMPLED
+from fusee.kernels.traced import TRACED_MERGE
 from fusee.kernels.values import SAMPLES, TOKENS, Value
 from fusee.models.module import Model, build_model
-from fusee.passes.graph import fused, value_of
+from fusee.passes.graph import fused, replace, value_of
 from fusee.program.job import Job
 from fusee.program.recipes import Constant
 
@@ -24,47 +26,53 @@ class Trace(NamedTuple):
     """In the graph a tensor's node has meta["value"], a weight's also meta["recipe"], and a size's meta["size"]."""
 
     graph: fx.Graph
-    constants: dict[str, torch.Tensor]
-    max_model_len: int
+    model: Model
 
 
 class PackedModel(torch.nn.Module):
     """The rows of all requests, packed as one sequence [1, tokens]."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._family, self._takes_media = model.module, model.family, model.media is not None
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor, sample_rows: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, picks: torch.Tensor, sample_rows: torch.Tensor
+    ) -> Any:
         # Given no mask, transformers would search the positions for packed sequences, which a trace cannot.
-        options = {"attention_mask": torch.ones_like(tokens), "logits_to_keep": sample_rows, "use_cache": False}
-        logits: torch.Tensor = self.model(input_ids=tokens, position_ids=positions, **options).logits
-        return logits.float()
+        options = {"position_ids": positions, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+        if self._family is None:
+            return self.model(input_ids=tokens, logits_to_keep=sample_rows, **options).logits.float()
+        decoder = self.model.get_submodule(self._family.decoder)
+        inputs = {"inputs_embeds": decoder.get_input_embeddings()(tokens)}
+        if self._takes_media:
+            inputs = self._family.decoder_inputs(decoder, inputs["inputs_embeds"], picks)
+        return self.model.lm_head(decoder(**inputs, **options).last_hidden_state[:, sample_rows]).float()
 
 
 def trace(job: Job) -> Trace:
     attention = attention_tracer.AttentionTracer()
     model = build_model(job, attention_tracer.NAME)
-    examples = tuple(torch.zeros(shape, dtype=torch.int32, device="meta") for shape in ((1, 7), (1, 7), (3,)))
+    examples = tuple(torch.zeros(shape, dtype=torch.int32, device="meta") for shape in (*[(1, 7)] * 3, (3,)))
     tokens, samples = Dim(TOKENS, min=1), Dim(SAMPLES, min=1)
     try:
         with torch.no_grad():
-            shapes = ({1: tokens}, {1: tokens}, {0: samples})
-            exported = torch.export.export(PackedModel(model.module), examples, dynamic_shapes=shapes, strict=False)
+            shapes = (*[{1: tokens}] * 3, {0: samples})
+            exported = torch.export.export(PackedModel(model), examples, dynamic_shapes=shapes, strict=False)
         attention.check_masks(model.max_model_len)
     except FuseeError:
         raise
     except Exception as error:  # the model's own code may fail in any way
         raise UnsupportedModelError(f"Cannot trace {type(model.module).__name__}: {summary(error)}") from error
-    return Trace(_label(exported, model), model.constants, model.max_model_len)
+    return Trace(_label(exported, model), model)
 
 
 def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
     """A copy of the graph with our own labels, with the feed before it and the sampler after."""
     inputs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
-    given = [node for node in exported.graph.nodes if node.op == "placeholder"][-3:]
-    step_inputs = dict(zip(given, (FED_TOKENS, POSITIONS, SAMPLE_ROWS), strict=True))
-    names = {str(given[0].meta["val"].shape[1]): TOKENS, str(given[2].meta["val"].shape[0]): SAMPLES}
+    given = [node for node in exported.graph.nodes if node.op == "placeholder"][-4:]
+    step_inputs = dict(zip(given, (FED_TOKENS, POSITIONS, MEDIA_PICKS, SAMPLE_ROWS), strict=True))
+    names = {str(given[0].meta["val"].shape[1]): TOKENS, str(given[-1].meta["val"].shape[0]): SAMPLES}
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
     def size(symbolic: Any) -> int | str:
@@ -86,7 +94,9 @@ def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
             copy.meta["size"] = size(example)
         elif isinstance(example, torch.Tensor):
             copy.meta["value"] = step_inputs.get(node, Value(copy.name, tuple(map(size, example.shape)), example.dtype))
-        if node is given[-1]:
+        if node.target is TRACED_MERGE:
+            replace(copy, MergeMedia(*copy.args))
+        elif node is given[-1]:
             copies[given[0]] = append(Feed(copies[given[0]]), Value("token_ids", FED_TOKENS.shape, torch.int32))
         elif node.op == "placeholder" and inputs[node.name].kind != InputKind.USER_INPUT:
             target = str(inputs[node.name].target)

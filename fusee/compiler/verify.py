@@ -13,7 +13,7 @@ from torch import fx
 
 from fusee.errors import UnsupportedModelError
 from fusee.kernels.step_inputs import SAMPLE_ROWS
-from fusee.kernels.traced_attention import TRACED_ATTENTION
+from fusee.kernels.traced import TRACED_ATTENTION
 from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.passes.graph import fused, is_rows, is_weight, value_of
 

@@ -12,12 +12,15 @@ from typing import Any, NoReturn, TypeAlias
 import jinja2.ext
 import jinja2.sandbox
 
+from fusee.config import PLAIN
 from fusee.errors import RequestError, SettingsError, summary
+from fusee.inputs.media_parts import media_part
 from fusee.inputs.tokenizer import Tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 CUT = "\U0010fffdcut here "  # marks the end of a message to continue; its space shows whether the template trims
+PROBE = "a-message-to-try-the-template"
 
 
 class GenerationBlocks(jinja2.ext.Extension):
@@ -30,8 +33,13 @@ class GenerationBlocks(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str | None, /, **options: Any) -> str:
-    """`options` are those of transformers' `apply_chat_template`, and any variable that the template reads."""
+def render_chat(
+    tokenizer: Tokenizer, conversation: Conversation, template: str | None, marker: str = "", /, **options: Any
+) -> str:
+    """`options` are those of transformers' `apply_chat_template`, and any variable that the template reads.
+
+    `marker` is written for an image or a clip if the template itself knows only text.
+    """
     named = tokenizer.chat_templates
     if template is None:
         template = named.get("tool_use" if options.get("tools") and "tool_use" in named else "default")
@@ -47,7 +55,16 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, template: str 
     if continues and options.get("add_generation_prompt"):
         raise RequestError("continue_final_message needs add_generation_prompt=False.")
     if continues:
-        messages[-1]["content"] += CUT
+        parts = messages[-1]["content"]
+        parts.append(parts.pop() + CUT if parts and isinstance(parts[-1], str) else CUT)
+    takes_text, takes_parts = _forms(template) if marker or tokenizer.kind != PLAIN else (True, False)
+    for message in messages:
+        parts = message["content"]
+        is_one_text = len(parts) <= 1 and all(isinstance(each, str) for each in parts)
+        if takes_parts and not (takes_text and is_one_text):
+            message["content"] = [_text_part(each) if isinstance(each, str) else each for each in parts]
+        else:  # a template for text would print a list of parts as Python
+            message["content"] = "\n".join(each if isinstance(each, str) else marker for each in parts)
     variables = {**tokenizer.special_tokens, "tools": None, "documents": None, **options, "messages": messages}
     try:
         text = _compiled(template).render(variables)
@@ -80,12 +97,32 @@ def _compiled(template: str) -> jinja2.Template:
     return environment.from_string(template, functions)
 
 
+@functools.lru_cache(maxsize=16)
+def _forms(template: str) -> tuple[bool, bool]:
+    """Whether it writes out a content that is a string, and one that is a list of parts. Some drop either silently."""
+
+    def writes(content: object) -> bool:
+        try:
+            text = _compiled(template).render(
+                messages=[{"role": "user", "content": content}], bos_token="", eos_token=""
+            )
+        except Exception:
+            return False
+        return PROBE in text and repr(PROBE) not in text
+
+    return writes(PROBE), writes([_text_part(PROBE)])
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text, "content": text}  # Pixtral's first template reads the latter
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _plain(message: Any, template: str) -> dict[str, Any]:
-    """As templates expect it, from the form in which OpenAI's clients send it."""
+    """As templates expect it, from the form in which OpenAI's clients send it. Its content is left as a list."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"A message must be a dict with a role and a content, not {message!r:.60}.")
     content = message.get("content")
@@ -93,7 +130,7 @@ def _plain(message: Any, template: str) -> dict[str, Any]:
         raise RequestError(f"A message with the role {message['role']!r:.60} has no content.")
     parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
     plain = {name: value for name, value in message.items() if value is not None and value != []}
-    plain["content"] = "\n".join(map(_text, parts))  # a template for text would print a list of parts as Python
+    plain["content"] = [*map(_part, parts)]
     if plain["role"] == "developer" and "developer" not in template:
         plain["role"] = "system"
     if "reasoning" in plain:
@@ -104,13 +141,15 @@ def _plain(message: Any, template: str) -> dict[str, Any]:
     return plain
 
 
-def _text(part: Any) -> str:
+def _part(part: Any) -> str | dict[str, str]:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-    raise RequestError(f"A message's content must be text, not {part!r:.60}.")
+    if media := media_part(part):
+        return {"type": media.modality}
+    raise RequestError(f"A message's content must be text, images or audio, not {part!r:.60}.")
 
 
 def _plain_call(call: Any) -> dict[str, Any]:

@@ -1,17 +1,25 @@
 """Check prompts, and give each its token ids."""
 
+import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fusee.config import Settings
 from fusee.errors import RequestError
+from fusee.inputs.media import MediaReader, Prepare, Prepared, shared
+from fusee.inputs.media_items import Item, MediaForm
+from fusee.inputs.media_parts import Part
 from fusee.inputs.tokenizer import Tokenizer
 
 PromptType: TypeAlias = str | Mapping[str, Any] | Sequence[int]
 
 FIELDS = "prompt", "prompt_token_ids", "cache_salt"
+MEDIA_FIELDS = "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"  # items are known by content, not by name
 LONGEST_TEXT = 2**21
 
 
@@ -19,32 +27,117 @@ class Prompt(NamedTuple):
     text: str | None
     tokens: np.ndarray  # int32
     salt: bytes  # 32 bytes; only prompts with the same one share cached pages
+    media: tuple[Item, ...] = ()
+    longest: int | None = None  # the length that it can reach, if its media leave less than max_model_len
+
+    @property
+    def media_bytes(self) -> int:
+        return sum(each.input.bits.nbytes for each in self.media)
 
 
 class PromptReader(NamedTuple):
     tokenizer: Tokenizer
     vocabulary: int
     max_model_len: int
+    media: MediaReader | None = None
+
+    @property
+    def marker(self) -> str:
+        return self.media.marker if self.media else ""
 
     def read(
         self, prompts: Sequence[PromptType], add_special_tokens: bool = True, keep: slice = slice(None)
     ) -> list[Prompt]:
         """`keep` truncates each prompt's tokens."""
+        return [each if isinstance(each, Prompt) else each() for each in self.begin(prompts, add_special_tokens, keep)]
+
+    def begin(
+        self, prompts: Sequence[PromptType], add_special_tokens: bool = True, keep: slice = slice(None)
+    ) -> list[Prompt | Callable[[], Prompt]]:
+        """The quick part of reading. For a prompt with media it gives the rest as a call, which any thread may make."""
         names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index}" for index in range(len(prompts))]
         given = [self._unpack(name, prompt, keep != slice(None)) for name, prompt in zip(names, prompts, strict=True)]
         texts = [text for text, tokens, _ in given if tokens is None]
         encoded = iter(self.tokenizer.encode(texts, add_special_tokens) if texts else ())
-        return [
-            Prompt(text, self._check(name, next(encoded) if tokens is None else tokens, keep), salt)
-            for name, (text, tokens, salt) in zip(names, given, strict=True)
-        ]
+        begun, prepare = list[Prompt | Callable[[], Prompt]](), self.media and shared(self.media.prepare)
+        for name, prompt, (text, tokens, salt) in zip(names, prompts, given, strict=True):
+            sources, options = self._sources(name, prompt) if isinstance(prompt, Mapping) else ([], {})
+            plain = Prompt(text, self._check(name, next(encoded) if tokens is None else tokens, keep), salt)
+            if sources and keep != slice(None):
+                raise RequestError("A prompt with media cannot be truncated.")
+            if self.media:
+                self.media.check_placeholders(name, plain.tokens, len(sources))
+            begun.append(
+                functools.partial(self._with_media, name, plain, sources, options, prepare) if sources else plain
+            )
+        return begun
+
+    def with_media(
+        self, form: MediaForm, settings: Settings, prepare: Prepare, longest_beside: Callable[[Sequence[int]], int]
+    ) -> "PromptReader":
+        marker = form.marker.format(self.tokenizer.backend.id_to_token(form.placeholder))
+        return self._replace(
+            media=MediaReader(form, marker, settings.most_items(form.modality), prepare, longest_beside)
+        )
+
+    def checked_parts(self, parts: Iterable[Part]) -> list[Part]:
+        """Before any is fetched."""
+        listed = list(parts)
+        for modality, count in Counter(each.modality for each in listed).items():
+            self._check_count("The conversation", modality, count)
+        return listed
+
+    def _check_count(self, name: str, modality: str, count: int) -> None:
+        if self.media is None:
+            raise RequestError(
+                f"{name} has {modality!r:.60} input, but this model takes only text, or limit_mm_per_prompt is 0."
+            )
+        self.media.check_count(name, modality, count)
+
+    def _sources(self, name: str, prompt: Mapping[str, Any]) -> tuple[list[object], Mapping[str, Any]]:
+        data, options = (prompt.get(field) or {} for field in MEDIA_FIELDS[:2])
+        if not isinstance(data, Mapping) or not isinstance(options, Mapping):
+            raise RequestError(f"{name} must have dicts as multi_modal_data and mm_processor_kwargs.")
+        sources: list[object] = []
+        for modality, given in data.items():
+            is_one_clip = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Real)
+            if (
+                listed := list(given)
+                if isinstance(given, list | tuple) and not is_one_clip
+                else [given] * (given is not None)
+            ):
+                self._check_count(name, modality, len(listed))
+                sources += listed
+        return sources, options
+
+    def _with_media(
+        self, name: str, plain: Prompt, sources: Sequence[object], options: Mapping[str, Any], prepare: Any
+    ) -> Prompt:
+        assert self.media is not None
+        given: list[Prepared] = []
+        for source in sources:  # one by one, so that too many are refused before they take the memory
+            try:
+                given.append(prepare(source, options))
+            except RequestError as error:
+                raise RequestError(f"{name}, {self.media.form.modality} {len(given)}: {error}") from error
+            if (length := sum(len(each.tokens) for each in given)) >= self.max_model_len:
+                raise too_long(name, f"{length} tokens in its first {len(given)} items", self.max_model_len)
+            if (longest := self.media.longest_beside([each.input.rows for each in given])) <= length:
+                break
+        else:
+            tokens, items = self.media.place(name, plain.tokens, given)
+            if len(tokens) >= self.max_model_len:
+                raise too_long(name, f"{len(tokens)} tokens with its media", self.max_model_len)
+            if len(tokens) < longest:
+                return plain._replace(tokens=tokens, media=items, longest=longest)
+        raise RequestError(f"{name} and its first {len(given)} items take more KV cache than a request can have.")
 
     def _unpack(self, name: str, prompt: PromptType, truncates: bool) -> tuple[Any, Any, bytes]:
         """The text and the token ids, of which one may be None; and the salt."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for field, value in prompt.items():
-            if field not in FIELDS and value is not None:
+            if field not in FIELDS + MEDIA_FIELDS and value is not None:
                 raise RequestError(f"{name} has the field {field!r:.60}, which fusee does not support.")
         text, tokens, word = map(prompt.get, FIELDS)
         if word is not None and not (isinstance(word, str) and word):
@@ -82,7 +175,8 @@ class PromptReader(NamedTuple):
             raise RequestError(f"{name} must be a string, or have a flat list of integers as prompt_token_ids.")
         if len(tokens := tokens[keep]) >= self.max_model_len:
             raise too_long(name, f"{len(tokens)} tokens", self.max_model_len)
-        for token in (tokens.min(), tokens.max()):
+        own = tokens[tokens != self.media.form.placeholder] if self.media else tokens  # which may lie past the others
+        for token in (own.min(initial=0), own.max(initial=0)):
             if not 0 <= token < self.vocabulary:
                 raise RequestError(f"{name} has {token} in prompt_token_ids; the vocabulary has {self.vocabulary} ids.")
         return tokens.astype(np.int32)

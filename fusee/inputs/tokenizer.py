@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat templates, as transformers resolves them."""
 
 import functools
+import importlib.util
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Any
 
 import tokenizers
 
-from fusee.errors import CheckpointError, RequestError, summary
+from fusee.config import MISTRAL, PLAIN, TEKKEN
+from fusee.errors import CheckpointError, RequestError, SettingsError, summary
 
 FILES = BACKEND, REST = "tokenizer.json", "tokenizer_rest.json"
 # A byte-level vocabulary spells a visible byte as itself, and the others, in order, as the letters from U+0100 on.
@@ -28,6 +30,7 @@ class Tokenizer:
     chat_templates: Mapping[str, str]  # by name: "default", and for some models "tool_use"
     special_tokens: Mapping[str, Any]  # "bos_token" and the like, which templates may use
     id_limit: int  # one past the greatest id. Ids may have gaps, so this is not the vocabulary's size.
+    kind: str = PLAIN
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         try:
@@ -89,6 +92,7 @@ def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         dict(tokenizer.chat_templates),
         dict(tokenizer.special_tokens),
         tokenizer.id_limit,
+        tokenizer.kind,
         tokenizer.backend.encode_special_tokens,
     ]
     return {BACKEND: tokenizer.backend.to_str().encode(), REST: json.dumps(rest).encode()}
@@ -96,22 +100,41 @@ def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_buffer(files[BACKEND])
-    templates, special_tokens, id_limit, backend.encode_special_tokens = json.loads(files[REST])
-    return Tokenizer(backend, templates, special_tokens, id_limit)
+    templates, special_tokens, id_limit, kind, backend.encode_special_tokens = json.loads(files[REST])
+    return Tokenizer(backend, templates, special_tokens, id_limit, kind)
 
 
-def transformers_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+def transformers_tokenizer(folder: Path, kind: str, trust_remote_code: bool) -> Any:
     """transformers' own tokenizer object. It mends known faults of tokenizer.json, so that is not read directly."""
-    from transformers import AutoTokenizer
+    import transformers
 
+    if kind == MISTRAL and not importlib.util.find_spec("mistral_common"):
+        raise SettingsError("Mistral's tokenizer needs mistral-common. Install fusee with its extra: fusee[mistral].")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if kind == MISTRAL:
+            return _from_tekken(folder / TEKKEN)
+        options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+        if kind == PLAIN:
+            return transformers.AutoTokenizer.from_pretrained(folder, **options)
+        processor = transformers.AutoProcessor.from_pretrained(folder, **options)
+        processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        return processor.tokenizer
     except Exception as error:  # the loaders raise anything from KeyError to a bare Exception
         raise CheckpointError(f"Cannot load the tokenizer in {folder}: {summary(error)}") from error
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    resolved = transformers_tokenizer(folder, trust_remote_code)
+def _from_tekken(file: Path) -> Any:
+    """The same vocabulary in the library that streams and grammars use, and mistral-common's rules as a template."""
+    from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    converted = convert_tekken_tokenizer(str(file), convert_tokenizer_to_chat_template(str(file)))
+    converted.add_bos_token = True
+    return converted
+
+
+def load_tokenizer(folder: Path, kind: str, trust_remote_code: bool) -> Tokenizer:
+    resolved = transformers_tokenizer(folder, kind, trust_remote_code)
     backend = getattr(resolved, "backend_tokenizer", None)
     # With its files missing, transformers makes a tokenizer of nothing but the special tokens.
     if backend is None or backend.get_vocab_size() <= len(resolved.added_tokens_decoder) + 1:
@@ -120,4 +143,4 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     backend.no_padding()
     templates = resolved.chat_template or {}
     named = {"default": templates} if isinstance(templates, str) else templates
-    return Tokenizer(backend, named, resolved.special_tokens_map, max(backend.get_vocab().values()) + 1)
+    return Tokenizer(backend, named, resolved.special_tokens_map, max(backend.get_vocab().values()) + 1, kind)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. One kernel serves decode tiles and prefill tiles."""
+"""Attention over the paged cache: causal, or over images. One loop serves decode tiles and prefill tiles."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fusee.kernels.attention_reference import attend_tiles
 from fusee.kernels.instructions import Bucket, Choice, Instruction, Launch, Target, launch, power_of_two, scratch
 from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
-from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES, TILE_COUNTS, TILE_ROWS, tile_bounds
+from fusee.kernels.step_inputs import PAGE_TABLES, TILE_ROWS, tile_bounds
 from fusee.kernels.values import TOKENS, Operand, Step, Value
 
 
@@ -24,6 +24,7 @@ class AttentionForm:
     scale: float  # for exponentials in base 2
     window: int  # 0 for none
     groups: int
+    cross: bool
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Attention(NamedTuple):
         return Choice((decodes, self.cache.window), tuple(dict.fromkeys(tiles)))
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
-        decodes, prefills = tile_bounds(bucket.sizes[TOKENS], bucket.max_sequences, bucket.decode_only)
+        sizes = bucket.sizes[TOKENS], bucket.max_sequences
+        decodes, prefills = tile_bounds(*sizes, bucket.decode_only, self.cache.cross)
         instructions: list[Instruction] = []
         if self.keys is not None and self.values is not None:
             instructions.append(self.cache.plan_write(self.keys, self.values, bucket))
@@ -70,7 +72,7 @@ class Attention(NamedTuple):
     def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
         form = self._form()
         grid = (form.heads * tiles * (TILE_ROWS // tile.lanes),)
-        arguments = self._pointers(output), PREFILL_TILES, TILE_COUNTS, self.cache.group
+        arguments = self._pointers(output), self.cache.tiles.prefill, self.cache.tiles.counts, self.cache.group
         constants = {"FORM": form, "TILE": tile, "TILE_ROWS": TILE_ROWS}
         return launch(prefill_attention, bucket, grid, arguments, tile.warps, tile.stages, **constants)
 
@@ -81,7 +83,7 @@ class Attention(NamedTuple):
         parts = scratch("parts", (form.page.heads, workers, members, form.channels), torch.float32)
         weights = scratch("part_weights", (form.page.heads, workers, members), torch.float32)
         merging = parts, weights, arrival_counters(form.page.heads * workers)
-        arguments = self._pointers(output), DECODE_TILES, TILE_COUNTS, self.cache.group, merging
+        arguments = self._pointers(output), self.cache.tiles.decode, self.cache.tiles.counts, self.cache.group, merging
         constants = {"FORM": form, "TILE": tile, "MEMBERS": members}
         return launch(
             decode_attention, bucket, (workers, form.page.heads), arguments, tile.warps, tile.stages, **constants
@@ -93,7 +95,8 @@ class Attention(NamedTuple):
     def _form(self) -> AttentionForm:
         cache, size = self.cache, self.cache.page.head_size
         channels, scale = max(16, power_of_two(size)), self.scale * math.log2(math.e)
-        return AttentionForm(self.queries.width // size, cache.page, channels, scale, cache.window or 0, cache.groups)
+        heads, window = self.queries.width // size, cache.window or 0
+        return AttentionForm(heads, cache.page, channels, scale, window, cache.groups, cache.cross)
 
     def _tile(self, target: Target, decodes: int) -> AttentionTile:
         """For that many decode tiles, or with none, for prefill."""
@@ -125,18 +128,25 @@ def sweep(
         at = first + tl.arange(0, KEYS)
         if PAGE.size >= KEYS:
             page = tl.load(table + first // PAGE.size * FORM.groups)
+            if FORM.cross:
+                last_slot, page = page, tl.maximum(page, 0) // PAGE.size
+                filled = (page * PAGE.size + at % PAGE.size <= last_slot) & (at < end)
             offsets = head_offset(page, head, first % PAGE.size + tl.arange(0, KEYS), PAGE)
         else:
             pages = tl.load(table + at // PAGE.size * FORM.groups, at < end, 0)
             offsets = head_offset(pages, head, at % PAGE.size, PAGE)
         addresses = storage + offsets[:, None] + channels
         readable = channels < PAGE.head_size
-        if MASKED:  # a slot that this request has not written may hold NaN, and 0 * NaN is NaN
+        if FORM.cross:
+            readable &= filled[:, None]
+        elif MASKED:  # a slot that this request has not written may hold NaN, and 0 * NaN is NaN
             readable &= ((at >= earliest) & (at < end))[:, None]
         keys = tl.load(addresses, readable, 0.0)
         values = tl.load(addresses + PAGE.heads * PAGE.size * PAGE.head_size, readable, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * FORM.scale
-        if MASKED:
+        if FORM.cross:
+            scores = tl.where(filled[None, :], scores, float("-inf"))
+        elif MASKED:
             visible = at[None, :] <= positions[:, None]
             if FORM.window > 0:
                 visible &= at[None, :] > positions[:, None] - FORM.window
@@ -145,6 +155,8 @@ def sweep(
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
         top, total = new_top, total * decay + tl.sum(weights, 1)
+    if FORM.cross:  # a row that sees no image gets zeros. Any other has a weight of 1 for its top key.
+        total = tl.maximum(total, 0.5)
     return top, total, mixed
 
 
@@ -179,7 +191,7 @@ def prefill_attention(
     piece = tl.load(tile_counts + 1) * PIECES - 1 - tl.program_id(0) // FORM.heads  # late, long tiles go first
     tile, skipped = tiles + tl.maximum(piece, 0) // PIECES * 4, piece % PIECES * TILE.lanes
     row, count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, TILE.lanes)
-    position, table = tl.load(tile + 2) + skipped, tables + tl.load(tile + 3) + group
+    position, table = tl.load(tile + 2) + (0 if FORM.cross else skipped), tables + tl.load(tile + 3) + group
     wait_for_inputs(PDL)
     if (piece >= 0) & (count > 0):
         lanes = tl.arange(0, TILE.lanes)
@@ -187,12 +199,11 @@ def prefill_attention(
         queries, positions = tl.load(source + cells, real, 0.0), position + lanes
         key_head = head // (FORM.heads // FORM.page.heads)
         state, start = empty_softmax(TILE.lanes, FORM.channels), first_key(position, FORM, TILE.keys)
-        if FORM.window == 0:  # every lane sees all keys before the tile
+        end = position + 1 if FORM.cross else position + count
+        if FORM.window == 0 and not FORM.cross:  # every lane sees all keys before the tile
             start = position // TILE.keys * TILE.keys
             state = sweep(state, queries, positions, storage, table, key_head, 0, start, FORM, TILE.keys, False)
-        state = sweep(
-            state, queries, positions, storage, table, key_head, start, position + count, FORM, TILE.keys, True
-        )
+        state = sweep(state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True)
         tl.store(output + cells, state[2] / state[1][:, None], real)
 
 
@@ -214,7 +225,7 @@ def decode_attention(
     stretch = tl.cdiv(tl.maximum(tl.cdiv(position + 1 - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
     splits, start = tl.cdiv(position + 1 - begin, stretch), begin + split * stretch
     end, working = tl.minimum(start + stretch, position + 1), (index < count) & (split < splits)
-    if TILE.prefetch > 0:
+    if TILE.prefetch > 0 and not FORM.cross:
         if working:
             PAGE: tl.constexpr = FORM.page
             at = tl.minimum(start + tl.arange(0, TILE.prefetch), end - 1)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from fusee.kernels.kv_cache import LayerCache
-from fusee.kernels.step_inputs import DECODE_TILES, PAGE_TABLES, PREFILL_TILES
+from fusee.kernels.step_inputs import PAGE_TABLES
 from fusee.kernels.values import Step
 
 
@@ -22,6 +22,8 @@ class Gather(NamedTuple):
 def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float) -> torch.Tensor:
     """[1, tokens, heads * head size] -> the same, in fp32."""
     page = cache.page
+    if cache.cross:
+        return _attend_to_images(step, queries[0].float(), cache, scale)[None]
     queries, storage = queries[0].float(), step[cache.storage].view(-1, page.head_size)
     output = torch.empty(queries.shape)
     for rows, cache_rows, mask in step.once(("gathers", cache.group), lambda: _gathers(step, cache)):
@@ -41,11 +43,25 @@ def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: fl
     return output[None]
 
 
+def _attend_to_images(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float) -> torch.Tensor:
+    page, output = cache.page, torch.zeros(queries.shape)
+    for row, count, last_key, table in step[cache.tiles.decode].tolist() + step[cache.tiles.prefill].tolist():
+        last_slots = step[PAGE_TABLES][table + cache.group :: cache.groups][: last_key // page.size + 1].long()
+        if last_slots[0] >= 0:
+            filled = torch.arange(page.size) <= last_slots[:, None] % page.size
+            pages = step[cache.storage][last_slots // page.size].permute(1, 2, 0, 3, 4)
+            keys, values = pages[:, :, filled].float()[:, None]  # each [1, key heads, keys, head size]
+            heads = queries[row : row + count].view(1, count, -1, page.head_size).transpose(1, 2)
+            mixed = functional.scaled_dot_product_attention(heads, keys, values, scale=scale, enable_gqa=True)
+            output[row : row + count] = mixed.transpose(1, 2).reshape(count, -1)
+    return output
+
+
 def _gathers(step: Step, cache: LayerCache) -> list[Gather]:
     by_length = defaultdict(list)  # so that padding to the longest at most doubles the work
-    for tile in step[DECODE_TILES].tolist():
+    for tile in step[cache.tiles.decode].tolist():
         by_length[max(tile[2], 255).bit_length()].append(tile)
-    batches = [*by_length.values(), *([tile] for tile in step[PREFILL_TILES].tolist())]
+    batches = [*by_length.values(), *([tile] for tile in step[cache.tiles.prefill].tolist())]
     return [_gather(step, cache, torch.tensor(tiles)) for tiles in batches]
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fusee.kernels.instructions import Bucket, Launch, launch, power_of_two
 from fusee.kernels.ordering import start_next_launch, wait_for_inputs
-from fusee.kernels.step_inputs import cache_slots
+from fusee.kernels.step_inputs import CROSS_TILES, OWN_TILES, TileLists, cache_slots
 from fusee.kernels.values import ANY, Step, Value
 
 PAGE_SIZE = 64  # tokens
@@ -33,6 +33,11 @@ class LayerCache:
     window: int | None  # a token attends to this many tokens, itself included
     page: PageForm
     dtype: torch.dtype
+    cross: bool = False  # it holds the keys and values of images, in groups that are counted apart
+
+    @property
+    def tiles(self) -> TileLists:
+        return CROSS_TILES if self.cross else OWN_TILES
 
     @property
     def storage(self) -> Value:

@@ -1,12 +1,17 @@
 """The tensors through which the host describes a step, and those that carry its tokens on."""
 
+from typing import NamedTuple
+
 import torch
 
+from fusee.inputs.media_items import MOST_ITEMS_A_STEP
 from fusee.kernels.values import ANY, SAMPLES, TOKENS, Value
 
 # A token id, or -1 - seat for "the token last sampled for that seat", which the host has not read yet.
 FED_TOKENS = Value("fed_tokens", (1, TOKENS), torch.int32)
 POSITIONS = Value("positions", (1, TOKENS), torch.int32)
+# For a model with an encoder: the media row that a token takes, or with cross-attention 0 if it sees an image; else -1.
+MEDIA_PICKS = Value("media_picks", (1, TOKENS), torch.int32)
 
 # Attention's work comes in tiles of (first row, row count, first position, start of the page table).
 # A request with one row in the step is a decode tile; a longer one is cut into prefill tiles.
@@ -15,6 +20,18 @@ TILE_COUNTS = Value("tile_counts", (2,), torch.int32)  # decode, prefill
 DECODE_TILES = Value("decode_tiles", (ANY, 4), torch.int32)
 PREFILL_TILES = Value("prefill_tiles", (ANY, 4), torch.int32)
 PAGE_TABLES = Value("page_tables", (ANY,), torch.int32)  # flat [requests, pages, KV groups]
+
+
+class TileLists(NamedTuple):
+    counts: Value
+    decode: Value
+    prefill: Value
+
+
+OWN_TILES = TileLists(TILE_COUNTS, DECODE_TILES, PREFILL_TILES)
+# All rows of a cross-attention tile see the same images, and its position is that of their last key. Its table comes
+# after the requests' own. An image's last page is partly filled, so an entry is the slot of a page's last key, or -1.
+CROSS_TILES = TileLists(*(Value(f"cross_{each.name}", each.shape, each.dtype) for each in OWN_TILES))
 
 SAMPLE_ROWS = Value("sample_rows", (SAMPLES,), torch.int32)
 SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
@@ -54,7 +71,8 @@ def shaping_state(vocabulary: int) -> tuple[Value, ...]:
     return seat_biases(vocabulary), seat_counts(vocabulary), sample_masks(vocabulary)
 
 
-def tile_bounds(tokens: int, max_sequences: int, decode_only: bool) -> tuple[int, int]:
+def tile_bounds(tokens: int, max_sequences: int, decode_only: bool, cross: bool = False) -> tuple[int, int]:
     """The most decode and prefill tiles that a step of `tokens` rows can hold."""
-    prefill = 0 if decode_only else min(tokens // 2, tokens // TILE_ROWS + max_sequences)
-    return min(tokens, max_sequences), prefill
+    prefill = min(tokens // 2, tokens // TILE_ROWS + max_sequences)
+    prefill = min(tokens, prefill + MOST_ITEMS_A_STEP) if cross else prefill  # each image begins a tile
+    return min(tokens, max_sequences), 0 if decode_only else prefill

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from fusee.config import Settings
+from fusee.config import MISTRAL, PLAIN, PROCESSOR, TEKKEN, Settings
 from fusee.errors import CheckpointError, SettingsError, summary
+from fusee.models import mistral_layout
+from fusee.models.families import modality_of
 from fusee.program.job import TensorHeader
 
-WEIGHTS, INDEX, GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
+WEIGHTS, GENERATION = "model.safetensors", "generation_config.json"
 SAMPLING_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"
 ROPE, NOT_SCALING = ("rope_scaling", "rope_parameters"), ("rope_theta", "partial_rotary_factor")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
@@ -32,10 +34,12 @@ class Checkpoint:
     locations: Mapping[str, Location]  # by tensor
     generation: Mapping[str, Any]  # generation_config.json
     tokenizer_folder: Path
+    tokenizer_kind: str = PLAIN
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        ends = [source.get("eos_token_id") for source in (self.config, self.generation)]
+        sources = self.config, self.generation or self.config.get("text_config") or {}
+        ends = [source.get("eos_token_id") for source in sources]
         tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
         return frozenset(each for each in tokens if isinstance(each, int))
 
@@ -57,20 +61,36 @@ def open_checkpoint(settings: Settings, headers_only: bool = False) -> Checkpoin
     headers: dict[str, TensorHeader] = {}
     if not folder.is_dir():
         folder, headers = _from_hub(settings, headers_only)
-    config, locations = _config(folder, settings.hf_overrides or {}), {}
-    for file in () if headers else _weight_files(folder):
+    is_mistrals, locations = _is_in_mistrals_layout(folder, settings), {}
+    config = (
+        mistral_layout.config_of(_read_json(folder / mistral_layout.PARAMETERS)) if is_mistrals else _config(folder)
+    )
+    for file in () if headers else _weight_files(folder, settings):
         for name, (header, location) in _read_headers(folder / file, headers_only).items():
             headers[name], locations[name] = header, location
+    if is_mistrals:
+        headers, locations = mistral_layout.renamed_headers(headers, config), mistral_layout.renamed(locations)
     generation = _read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
-    return Checkpoint(folder, config, headers, locations, generation, _tokenizer_folder(settings, folder))
+    config, texts = _overridden(config, settings.hf_overrides or {}), _tokenizer_folder(settings, folder)
+    kind = PROCESSOR if modality_of(config) and any(texts.glob("*processor_config.json")) else PLAIN
+    suits_tekken = (texts / TEKKEN).exists() and (is_mistrals or not (texts / "tokenizer.json").exists())
+    if settings.tokenizer_mode == "mistral" or (settings.tokenizer_mode != "hf" and suits_tekken):
+        kind = MISTRAL
+    return Checkpoint(folder, config, headers, locations, generation, texts, kind)
 
 
-def _config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _is_in_mistrals_layout(folder: Path, settings: Settings) -> bool:
+    """A repository may hold both layouts, and then Hugging Face's is the default."""
+    has_no_other = (folder / mistral_layout.PARAMETERS).exists() and not (folder / "config.json").exists()
+    return "mistral" in (settings.config_format, settings.load_format) or has_no_other
+
+
+def _config(folder: Path) -> dict[str, Any]:
     config = _read_json(folder / "config.json")
     for method, name in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):  # older checkpoints
         if not config.get("quantization_config") and (folder / name).exists():
             config["quantization_config"] = {"quant_method": method} | _read_json(folder / name)
-    return _overridden(config, overrides)
+    return config
 
 
 def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,9 +132,9 @@ def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, T
     from fusee.models import hub
 
     # The index comes first, since a repository may hold the same weights in several layouts.
-    patterns = [*_small_files(settings), *([] if headers_only else [WEIGHTS])]
-    folder = hub.download(settings, patterns)
-    files = _weight_files(folder) if (folder / INDEX).exists() or not headers_only else [WEIGHTS]
+    folder = hub.download(settings, patterns := _small_files(settings))
+    single, index = _weight_names(folder, settings)
+    files = _weight_files(folder, settings) if (folder / index).exists() else [single]
     if all((folder / file).exists() for file in files):
         return folder, {}
     if not headers_only:
@@ -122,13 +142,20 @@ def _from_hub(settings: Settings, headers_only: bool) -> tuple[Path, dict[str, T
     return folder, {name: header for file in files for name, header in hub.remote_headers(settings, file).items()}
 
 
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists():
-        return [WEIGHTS]
-    if (folder / INDEX).exists():
-        files = _read_json(folder / INDEX).get("weight_map")
+def _weight_names(folder: Path, settings: Settings) -> tuple[str, str]:
+    """Of the one file, and of the index that lists several."""
+    single = mistral_layout.WEIGHTS if _is_in_mistrals_layout(folder, settings) else WEIGHTS
+    return single, f"{single}.index.json"
+
+
+def _weight_files(folder: Path, settings: Settings) -> list[str]:
+    single, index = _weight_names(folder, settings)
+    if (folder / single).exists():
+        return [single]
+    if (folder / index).exists():
+        files = _read_json(folder / index).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to files.")
+            raise CheckpointError(f"{folder / index} has no weight_map from tensors to files.")
         return sorted(set(files.values()))
     if any(folder.glob("pytorch_model*")) or any(folder.glob("*.pt")) or any(folder.glob("*.pth")):
         raise CheckpointError(
@@ -136,7 +163,7 @@ def _weight_files(folder: Path) -> list[str]:
             "If you trust them, convert them to safetensors with transformers' from_pretrained and save_pretrained."
         )
     raise CheckpointError(
-        f"{folder} has neither {WEIGHTS} nor {INDEX}. fusee reads safetensors only, and never pickled weights."
+        f"{folder} has neither {single} nor {index}. fusee reads safetensors only, and never pickled weights."
     )
 
 

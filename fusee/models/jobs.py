@@ -8,6 +8,7 @@ from fusee.config import Settings
 from fusee.errors import SettingsError
 from fusee.kernels.instructions import Target
 from fusee.models.checkpoint import Checkpoint
+from fusee.models.families import modality_of
 from fusee.models.quantization import check_method
 from fusee.program.job import STORED_DTYPES, Job
 
@@ -30,7 +31,7 @@ IRRELEVANT_FIELDS = frozenset(
 def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None, peers: bool = True) -> Job:
     """`peers` says whether the ranks' GPUs can reach each other's memory."""
     check_method(checkpoint.config, settings.quantization)
-    ranks = settings.tensor_parallel_size or 1
+    ranks, modality = settings.tensor_parallel_size or 1, modality_of(checkpoint.config)
     indirect = ranks > 1 and (settings.disable_custom_all_reduce or not peers)
     sequences = settings.max_num_seqs or (256 if target else 64)
     tokens = min(settings.max_num_batched_tokens or max(sequences, 8192 if target else 2048), MOST_STEP_TOKENS)
@@ -45,6 +46,7 @@ def make_job(checkpoint: Checkpoint, settings: Settings, target: Target | None, 
         disabled_passes=tuple(sorted({*settings.disable_pass, *["direct_collectives"] * bool(indirect)})),
         remote_code=checkpoint.folder if settings.trust_remote_code and "auto_map" in checkpoint.config else None,
         ranks=ranks,
+        takes_media=not modality or settings.most_items(modality) > 0,
     )
 
 

@@ -24,10 +24,10 @@ class RotaryTable(torch.nn.Module):
         return torch.cat((cosines, cosines), -1).to(x.dtype), torch.cat((sines, sines), -1).to(x.dtype)
 
 
-def tabulate_rotary(model: torch.nn.Module, length: int) -> dict[str, torch.Tensor]:
-    """Swap the tables in, and return them by their names in the model."""
+def tabulate_rotary(model: torch.nn.Module, length: int, within: str = "") -> dict[str, torch.Tensor]:
+    """Swap the tables into one part of the model, and return them by their names in the whole."""
     tables = {}
-    for name, rotary in list(model.named_modules()):
+    for name, rotary in list(model.get_submodule(within).named_modules(prefix=within)):
         if type(rotary).__name__.endswith("RotaryEmbedding"):
             table = tables[f"{name}.table"] = _table(rotary, length)
             model.set_submodule(name, RotaryTable(table))

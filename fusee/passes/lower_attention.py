@@ -9,22 +9,24 @@ from torch import fx
 from fusee.errors import UnsupportedModelError
 from fusee.kernels.attention import Attention
 from fusee.kernels.kv_cache import PAGE_SIZE, LayerCache, PageForm
-from fusee.kernels.traced_attention import TRACED_ATTENTION
+from fusee.kernels.traced import TRACED_ATTENTION, TRACED_CROSS_ATTENTION
 from fusee.kernels.values import TOKENS
 from fusee.passes.graph import calls, fused, insert, is_rows, redirect, stand_for, value_of
 from fusee.passes.patterns import RESHAPES, aten
 
 LARGEST_HEAD = 256
+IMAGES = "images"  # what a cross-attention layer keeps, in place of a window
 
 
 def lower_attention(graph: fx.Graph) -> int:
-    nodes = list(calls(graph, TRACED_ATTENTION))
+    nodes = list(calls(graph, TRACED_ATTENTION, TRACED_CROSS_ATTENTION))
     for node, cache in zip(nodes, _caches(nodes), strict=True):
         shape = value_of(node).shape  # [1, tokens, heads, head size]
-        queries, keys, values = (unsplit(heads) or _as_rows(node, heads) for heads in node.args[:3])
-        for rows, heads in zip((queries, keys, values), node.args, strict=False):
+        given, scale = (node.args[:1], node.args[2]) if cache.cross else (node.args[:3], node.args[3])
+        queries, *new = (unsplit(heads) or _as_rows(node, heads) for heads in given)
+        for rows, heads in zip((queries, *new), given, strict=True):
             stand_for(rows, [heads])
-        operation = Attention(queries, cache, node.args[3], keys, values)
+        operation = Attention(queries, cache, scale, *new)
         attended = insert(node, fused, (operation,), value_of(queries).shape, "attended")
         redirect(node, insert(node, aten.view.default, (attended, [1, -1, *shape[2:]]), shape, "heads"))
     return len(nodes)
@@ -45,7 +47,7 @@ def _as_rows(node: fx.Node, heads: fx.Node) -> fx.Node:
 
 def _caches(nodes: list[Any]) -> list[LayerCache]:
     """Layers with one window form groups, all of one size, so that a page of any group takes the same memory."""
-    forms = {(value_of(each).shape, value_of(each).dtype) for node in nodes for each in node.args[1:3]}
+    forms = {form for node in nodes for form in _key_forms(node)}
     if len(forms) != 1:
         raise UnsupportedModelError("fusee needs attention layers, with keys and values all of one shape.")
     (batch, heads, tokens, head_size), dtype = forms.pop()
@@ -55,12 +57,22 @@ def _caches(nodes: list[Any]) -> list[LayerCache]:
         raise UnsupportedModelError(f"The head size is {head_size}, and fusee's attention takes up to {LARGEST_HEAD}.")
     if any(int(value_of(node).shape[2]) % int(heads) for node in nodes):
         raise UnsupportedModelError(f"The query heads do not divide evenly among the {heads} key heads.")
-    windows, page = [node.args[4] for node in nodes], PageForm(int(heads), PAGE_SIZE, int(head_size))
-    group_size = math.gcd(*Counter(windows).values())
+    windows: list[Any] = [node.args[4] if node.target is TRACED_ATTENTION else IMAGES for node in nodes]
+    page, group_size = PageForm(int(heads), PAGE_SIZE, int(head_size)), math.gcd(*Counter(windows).values())
     groups: dict[tuple[int | None, int], int] = {}
-    caches = []
+    caches, crossing = [], windows.count(IMAGES)
     for layer, window in enumerate(windows):
         ordinal, storage = divmod(windows[:layer].count(window), group_size)
-        group = groups.setdefault((window, ordinal), len(groups))
-        caches.append(LayerCache(storage, group, len(nodes) // group_size, window, page, dtype))
+        if window == IMAGES:
+            caches.append(LayerCache(storage, ordinal, crossing // group_size, None, page, dtype, cross=True))
+        else:
+            group = groups.setdefault((window, ordinal), len(groups))
+            caches.append(LayerCache(storage, group, (len(nodes) - crossing) // group_size, window, page, dtype))
     return caches
+
+
+def _key_forms(node: Any) -> list[tuple[tuple[int | str, ...], Any]]:
+    if node.target is TRACED_ATTENTION:
+        return [(value_of(each).shape, value_of(each).dtype) for each in node.args[1:3]]
+    batch, tokens, _, head_size = value_of(node).shape
+    return [((batch, node.args[1], tokens, head_size), value_of(node).dtype)]

@@ -88,7 +88,7 @@ def _split_inputs(node: Any, axis: int, split: Split, shape: Any) -> list[tuple[
     if attention := operation_of(node, Attention):
         queries, keys = _heads(attention, len(split.starts))
         inputs = [(attention.queries, 2, queries), (attention.keys, 2, keys), (attention.values, 2, keys)]
-        return inputs if (axis, split) == (2, queries) else None
+        return inputs[: 1 if attention.cache.cross else 3] if (axis, split) == (2, queries) else None
     if operation_of(node, Rotary):
         return [(operation.source, axis, split)] if axis == 1 else None
     if rowwise := operation_of(node, Rowwise):

@@ -17,6 +17,7 @@ STORED_DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, 
 class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+    interleaved: int = 0  # a head's size, if the rows that rotary turns together are neighbours
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,4 @@ class Job:
     disabled_passes: tuple[str, ...] = ()
     remote_code: Path | None = None  # the folder whose Python files may be run
     ranks: int = 1
+    takes_media: bool = True  # False leaves the encoder out, if the model has one

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusee.inputs.media_items import MediaForm
 from fusee.kernels.instructions import Bucket, Instruction, Kernel, Operation, Target
 from fusee.kernels.kv_cache import LayerCache
 from fusee.kernels.values import ANY, Value
@@ -68,6 +69,7 @@ class Program:
     max_sequences: int
     max_tokens: int
     ranks: int  # each runs this same program, on its own share of the weights
+    media: MediaForm | None = None  # the encoder's weights are among the others
     plan: Plan | None = None  # None for the CPU
 
     @property
@@ -77,8 +79,12 @@ class Program:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """What each KV group keeps: that many tokens, or all."""
-        by_group = {cache.group: cache.window for cache in self.caches}
+        by_group = {cache.group: cache.window for cache in self.caches if not cache.cross}
         return tuple(by_group[group] for group in range(len(by_group)))
+
+    @property
+    def cross_groups(self) -> int:
+        return max((cache.groups for cache in self.caches if cache.cross), default=0)
 
     @property
     def page_size(self) -> int:

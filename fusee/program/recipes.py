@@ -12,6 +12,7 @@ from fusee.kernels.splits import Split
 @dataclass(frozen=True)
 class Stored:
     name: str  # in the checkpoint
+    interleaved: int = 0  # if not 0, the checkpoint holds it as `Paired` with this span
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,11 @@ def arrange(recipe: Recipe, rank: int, count_rows: Callable[[str], int]) -> tupl
         ((block,), count), own = arrange(recipe.source, rank, count_rows), recipe.split.own(rank)
         if recipe.axis == 1:
             return [block._replace(columns=own)] if own.stop > own.start else [], count
-        return [block._replace(first_row=own.start, places=np.arange(own.stop - own.start))], recipe.split.size
+        return [block._replace(first_row=own.start, places=block.places[own] - own.start)], recipe.split.size
     if not isinstance(recipe, Stored | Quantized):
         raise TypeError(f"{recipe} is not made of a checkpoint's rows.")
     count = count_rows(recipe.name) if isinstance(recipe, Stored) else recipe.shape[0]
-    return [Block(recipe, 0, slice(None), np.arange(count))], count
+    places = np.arange(count)
+    if isinstance(recipe, Stored) and recipe.interleaved:
+        places = places.reshape(-1, 2, recipe.interleaved // 2).transpose(0, 2, 1).ravel()
+    return [Block(recipe, 0, slice(None), places)], count

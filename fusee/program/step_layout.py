@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fusee.inputs.media_items import MOST_PAGES_A_PROMPT
 from fusee.kernels import step_inputs as fields
 from fusee.kernels.instructions import blocks
+from fusee.kernels.values import Value
 from fusee.program.program import BodyBucket, Program
 
 
@@ -17,7 +19,11 @@ class StepLayout:
 
     def __init__(self, program: Program, bucket: BodyBucket) -> None:
         samples, tokens, groups = program.max_sequences, bucket.tokens, len(program.windows)
-        decodes, prefills = fields.tile_bounds(tokens, samples, bucket.decode_only)
+
+        def tiles(lists: fields.TileLists) -> list[tuple[Value, int, int]]:
+            decodes, prefills = fields.tile_bounds(tokens, samples, bucket.decode_only, lists is fields.CROSS_TILES)
+            return [(lists.counts, 2, 0), (lists.decode, 4 * decodes, 0), (lists.prefill, 4 * max(prefills, 1), 0)]
+
         parts = [  # value, length, padding
             (fields.SAMPLE_ROWS, samples, 0),
             (fields.SAMPLE_SEATS, samples, -1),
@@ -28,15 +34,16 @@ class StepLayout:
             (fields.FED_TOKENS, tokens, 0),
             (fields.POSITIONS, tokens, 0),
             *((fields.cache_slots(group), tokens, -1) for group in range(groups)),
-            (fields.TILE_COUNTS, 2, 0),
-            (fields.DECODE_TILES, 4 * decodes, 0),
-            (fields.PREFILL_TILES, 4 * max(prefills, 1), 0),
+            *([(fields.MEDIA_PICKS, tokens, -1)] if program.media else []),
+            *tiles(fields.OWN_TILES),
+            *(tiles(fields.CROSS_TILES) if program.cross_groups else []),
             (fields.PAGE_TABLES, 0, 0),
         ]
         lengths = [4 * blocks(length, 4) for _, length, _ in parts]  # kernels assume 16-byte alignment
         self.offsets = {value.name: sum(lengths[:index]) for index, (value, _, _) in enumerate(parts)}
         self._padding = np.repeat([padding for _, _, padding in parts], lengths).astype(np.int32)
         self.capacity = sum(lengths) + samples * groups * blocks(program.max_model_len, program.page_size)
+        self.capacity += (samples * MOST_PAGES_A_PROMPT + program.cross_groups) * bool(program.cross_groups)
 
     def pack(self, inputs: Mapping[str, np.ndarray], buffer: np.ndarray) -> int:
         """Write a step's inputs, and return how much of the buffer they take."""

@@ -11,7 +11,10 @@ from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.program import Program
 from fusee.program.reference_executor import ReferenceExecutor
+from fusee.runtime.media_pages import MediaWork
+from fusee.runtime.media_store import Encoder, MediaStore, media_bytes
 from fusee.runtime.memory import check_model_fits, size_pool
+from fusee.runtime.page_tables import Copies
 from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step, seat_bytes
 from fusee.runtime.scores import Scoring
 from fusee.runtime.shaping import Masks, RowEdit
@@ -25,10 +28,12 @@ REMEDY = "Free some memory, use a 16-bit dtype, or lower max_num_batched_tokens.
 class CpuRunner:
     on_gpu = False
 
-    def __init__(self, program: Program, checkpoint: Checkpoint, settings: Settings, rank: int = 0) -> None:
+    def __init__(
+        self, program: Program, checkpoint: Checkpoint, settings: Settings, rank: int, encoder: Encoder | None
+    ) -> None:
         sizes = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
         working = 8 * max(output.bytes(sizes) for output, _ in program.body)  # references hold fp32 temporaries
-        working += seat_bytes(program)
+        working += seat_bytes(program) + media_bytes(program)
         available = psutil.virtual_memory().available
         check_model_fits(program, working, available, REMEDY)
         usable = available - program.weight_bytes - working
@@ -36,10 +41,13 @@ class CpuRunner:
         self.tensors = allocate_weights(program, CPU)
         with filling_weights(program, checkpoint, self.tensors, rank):
             self.tensors |= allocate_state(program, self.capacity.pages, CPU)
+            self._media = encoder and MediaStore(program, self.tensors, encoder, rank)
         self._executor = ReferenceExecutor(program, self.tensors)
 
-    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Copies, media: MediaWork | None) -> None:
         copy_pages(self.tensors, page_copies)
+        if self._media and media:
+            self._media.do(media)
         self._begun = [self._executor.run_body(inputs)]
 
     def run_tail(
@@ -55,5 +63,5 @@ class CpuRunner:
         """A step has ended by the time `run_tail` returns."""
 
     def close(self) -> None:
-        self._begun = []
+        self._begun, self._media = [], None
         self.tensors.clear()

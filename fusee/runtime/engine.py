@@ -12,6 +12,7 @@ import numpy as np
 from fusee.config import Settings
 from fusee.errors import EngineError
 from fusee.runtime.beam_search import BeamSearch
+from fusee.runtime.media_step import add_media
 from fusee.runtime.request import Request
 from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.scheduler import Batch, Scheduler
@@ -74,10 +75,13 @@ class Engine:
             self._begin_searches(scheduler)
             if batch := scheduler.schedule():
                 scoring = plan_scoring(scheduler, batch, self._normalize, self.token_limit)
-                self.runner.run_body(build_step(scheduler, batch, self.token_limit), scheduler.pages.take_copies())
+                inputs = build_step(scheduler, batch, self.token_limit)
+                media = add_media(inputs, scheduler, batch) if scheduler.capacity.media_rows else None
+                self.runner.run_body(inputs, scheduler.pages.take_copies(), media)
                 if earlier and scheduler.reading_output:  # then the host's work on those tokens overlaps this body
                     progress, earlier = self._record(scheduler, earlier), None
-                wait = self.runner.run_tail(row_edits(scheduler, batch), grammar_masks(scheduler, batch), scoring)
+                edits, masks = row_edits(scheduler, batch, self.token_limit), grammar_masks(scheduler, batch)
+                wait = self.runner.run_tail(edits, masks, scoring)
                 self._in_flight = Launched(batch, scoring, wait)
             return self._record(scheduler, earlier) if earlier else progress
 

@@ -15,7 +15,10 @@ from fusee.program.cubin_launcher import CubinLauncher
 from fusee.program.plan_executor import Action, PlanExecutor
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
+from fusee.runtime.media_pages import MediaWork
+from fusee.runtime.media_store import Encoder, MediaStore
 from fusee.runtime.memory import check_model_fits, size_pool, step_bytes
+from fusee.runtime.page_tables import Copies
 from fusee.runtime.runner import StepResult, allocate_state, apply_edits, copy_pages, score_step
 from fusee.runtime.scores import Scoring
 from fusee.runtime.shaping import Masks, RowEdit
@@ -31,8 +34,9 @@ class GpuRunner:
         plan: Plan,
         checkpoint: Checkpoint,
         settings: Settings,
-        rank: int = 0,
-        shared: Mapping[str, torch.Tensor] | None = None,
+        rank: int,
+        encoder: Encoder | None,
+        shared: Mapping[str, torch.Tensor] | None,
     ) -> None:
         """`shared` are the tensors through which this rank reaches the others."""
         self._stream = torch.cuda.Stream()
@@ -44,6 +48,8 @@ class GpuRunner:
             with torch.cuda.stream(self._stream):
                 self._allocate(program, plan, settings)
                 with filling_weights(program, checkpoint, self.tensors, rank):
+                    self._media = encoder and MediaStore(program, self.tensors, encoder, rank)
+                    self._executor.attach(self.tensors)
                     self._prepare(plan, graphs=not settings.enforce_eager)
             torch.cuda.empty_cache()
         except BaseException as error:
@@ -52,11 +58,13 @@ class GpuRunner:
                 raise CapacityError(f"The GPU ran out of memory while the engine started: {summary(error)}") from None
             raise
 
-    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Copies, media: MediaWork | None) -> None:
         host_inputs, *turn = next(self._turns)
         (body, *tails), length = self._executor.pack(inputs, host_inputs.numpy())
         with torch.cuda.stream(self._stream):
             copy_pages(self.tensors, page_copies)
+            if self._media and media:
+                self._media.do(media)
             self._executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
             self._run(body)
         self._begun: tuple[Any, ...] = tails, inputs[SAMPLE_ROWS.name].size, *turn
@@ -94,6 +102,7 @@ class GpuRunner:
             self.graphs.close()
             self._launcher.close()
             self.tensors.clear()
+            self._media = None
             vars(self).pop("_executor", None)
             release_blas_workspaces()
             torch.cuda.empty_cache()
@@ -123,7 +132,6 @@ class GpuRunner:
         held = program.weight_bytes + plan.arena_bytes
         self.capacity = size_pool(program, settings, min(usable - held, torch.cuda.mem_get_info()[0]) - reserve, remedy)
         self.tensors |= allocate_state(program, self.capacity.pages, device)
-        self._executor.attach(self.tensors)
 
     def _prepare(self, plan: Plan, graphs: bool) -> None:
         executor = self._executor

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusee.inputs.media_items import Item
 from fusee.runtime.beam_search import BeamSearch
 from fusee.runtime.request import Request
 from fusee.runtime.shaping import Shaping
@@ -35,12 +36,13 @@ class Order(NamedTuple):
     salt: bytes
     limit: int  # the length, prompt included, at which it ends
     seed: int
+    media: tuple[Item, ...] = ()
 
     def requests(self, count: int, sampling: Sampling, constrain: Callable[[], Any] | None) -> list[Request]:
         """One for each choice. They share the prompt's pages through the prefix cache."""
         tokens, fields = np.frombuffer(self.tokens, np.int32), sampling._asdict()
         requests = [
-            Request(tokens, self.limit, seed=(self.seed + index) % 2**64, salt=self.salt, **fields)
+            Request(tokens, self.limit, seed=(self.seed + index) % 2**64, salt=self.salt, media=self.media, **fields)
             for index in range(count)
         ]
         for index, request in enumerate(requests):

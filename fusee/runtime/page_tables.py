@@ -1,12 +1,17 @@
 """Which pages each seat holds in each KV group, and the prefix cache."""
 
+import bisect
 import hashlib
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from fusee.inputs.media_items import MOST_PAGES_A_PROMPT
 from fusee.runtime.block_pool import NO_PAGE, BlockPool
 from fusee.runtime.request import Request
+
+Copies: TypeAlias = Sequence[tuple[int, int]]  # of pages, each (from, to)
 
 
 class Capacity(NamedTuple):
@@ -18,12 +23,23 @@ class Capacity(NamedTuple):
     page_size: int
     windows: tuple[int | None, ...]  # by KV group
     pages: int  # in the pool, the unused page 0 included
+    media_rows: int = 0  # of an encoder's output, that a page holds
+    cross_groups: int = 0  # with cross-attention, those rows take a page in each of these
 
     def pages_for(self, length: int) -> int:
         """The most pages that a request holds at once on its way to this length."""
         whole = -(-length // self.page_size)
         spans = [window and -(-(window + self.max_tokens) // self.page_size) + 1 for window in self.windows]
         return sum(min(whole, span or whole) for span in spans)
+
+    def pages_for_item(self, rows: int) -> int:
+        return -(-rows // self.media_rows) * (self.cross_groups or 1)
+
+    def longest_beside(self, items: Sequence[int] = ()) -> int:
+        """The length that a request can reach when it has the pool to itself and to items of these rows."""
+        taken = sum(map(self.pages_for_item, items))
+        room = 0 if self.cross_groups and taken > MOST_PAGES_A_PROMPT else self.pages - 1 - taken
+        return bisect.bisect_right(range(1, self.max_model_len + 1), room, key=self.pages_for)
 
 
 class PageTables:
@@ -67,8 +83,8 @@ class PageTables:
             self._copies[seat] = list(zip(*self.tables[[parent, seat], whole].tolist(), strict=True))
         return True
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The pages, each (from, to), to copy before the step that was just scheduled."""
+    def take_copies(self) -> Copies:
+        """The pages to copy before the step that was just scheduled."""
         copies, self._copies = self._copies, {}
         return [pair for pairs in copies.values() for pair in pairs]
 
@@ -108,11 +124,13 @@ class PageTables:
         self._copies.pop(seat, None)
 
     def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
-        """Of the whole pages of `tokens`. A page's key covers its own tokens and all before them."""
+        """Of the whole pages of `tokens`. A page's key covers its own tokens and media, and all before them."""
         keys, count = request.page_keys, len(tokens) // self._size
         for index in range(len(keys), count):
-            page = tokens[index * self._size :][: self._size]
-            keys.append(hashlib.sha256((keys[-1] if keys else request.salt) + page.tobytes()).digest())
+            content = tokens[index * self._size :][: self._size].tobytes()
+            for item in request.media:
+                content += item.key if item.start // self._size == index else b""
+            keys.append(hashlib.sha256((keys[-1] if keys else request.salt) + content).digest())
         return keys[:count]
 
     def _cached_prefix(self, request: Request) -> np.ndarray:

@@ -27,6 +27,8 @@ from fusee.errors import EngineError, SettingsError
 from fusee.framing import Line, Message, framed, is_closed
 from fusee.models.checkpoint import Checkpoint
 from fusee.runtime import torchrun
+from fusee.runtime.media_pages import MediaWork
+from fusee.runtime.page_tables import Copies
 from fusee.runtime.rank_messages import Begin, Body, Broken, Drain, FromRank, Tail
 from fusee.runtime.runner import StepResult
 from fusee.runtime.scores import Scoring
@@ -68,16 +70,17 @@ class RankGroup:
         return together and all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
 
     def load(self, program: Mapping[str, bytes], checkpoint: Checkpoint) -> None:
-        names = "max_model_len", "kv_cache_memory_bytes", "enforce_eager"
+        names = "max_model_len", "kv_cache_memory_bytes", "enforce_eager", "config_format", "load_format"
         given = {name: getattr(self._settings, name) for name in names} | {"model": str(checkpoint.folder.resolve())}
         backend = "nccl" if self.on_gpu and not self._shares_card else "gloo"  # NCCL refuses two ranks on one GPU
         store = None if self._place else f"{self._folder.name}/store"
+        tensors = digest(checkpoint.headers)
         for rank, line in enumerate(self._lines):
             device = self._devices[rank % len(self._devices)] if self.on_gpu else None
             sharers = 1 if device is None else self._devices.count(device)
             own = given | {"gpu_memory_utilization": self._settings.gpu_memory_utilization / sharers}
             with contextlib.suppress(OSError):  # the cause is found below
-                line.send(Begin(rank, device, backend, store, own, digest(checkpoint.headers), dict(program)))
+                line.send(Begin(rank, device, backend, store, own, tensors, dict(program)))
         self.capacity = min((each.capacity for each in self._collect(LOADING_SECONDS)), key=lambda each: each.pages)
 
     def check(self) -> None:
@@ -86,9 +89,9 @@ class RankGroup:
             if is_closed(line.socket):
                 raise self._fail(EngineError(f"Rank {rank} has died."))
 
-    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Copies, media: MediaWork | None) -> None:
         self._number += 1
-        self._broadcast(Body(dict(inputs), page_copies))
+        self._broadcast(Body(dict(inputs), page_copies, media))
 
     def run_tail(
         self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusee.framing import Message
-from fusee.runtime.page_tables import Capacity
+from fusee.runtime.media_pages import MediaWork
+from fusee.runtime.page_tables import Capacity, Copies
 from fusee.runtime.shaping import RowEdit
 
 
@@ -22,7 +23,8 @@ class Begin(Message):
 
 class Body(Message):
     inputs: dict[str, np.ndarray]
-    page_copies: Sequence[tuple[int, int]]
+    page_copies: Copies
+    media: MediaWork | None
 
 
 class Tail(Message):

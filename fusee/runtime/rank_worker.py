@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -21,10 +21,12 @@ from fusee.cache.keys import digest
 from fusee.config import Settings
 from fusee.errors import CheckpointError, EngineError, FuseeError, summary
 from fusee.framing import Line, exit_when_closed
+from fusee.inputs.media_items import MediaForm
 from fusee.kernels import peers
 from fusee.models.checkpoint import open_checkpoint
 from fusee.program.program import Program
 from fusee.runtime import torchrun
+from fusee.runtime.media_store import Encoder
 from fusee.runtime.rank_messages import Begin, Body, Broken, Loaded, Stepped, Tail, ToRank
 from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.runners import make_runner
@@ -33,18 +35,20 @@ from fusee.runtime.shaping import Masks
 
 logger = logging.getLogger(__name__)
 
+OpenEncoder: TypeAlias = Callable[[MediaForm], Encoder]
 
-def follow(settings: Settings, rank: int) -> NoReturn:
+
+def follow(settings: Settings, rank: int, open_encoder: OpenEncoder) -> NoReturn:
     """Make this process, which torchrun has started, a rank. It ends when the leader's engine closes."""
     exit_when_closed(connection := torchrun.call_leader(rank))
-    os._exit(work(connection, settings))
+    os._exit(work(connection, settings, open_encoder))
 
 
-def work(connection: socket.socket, own: Settings | None) -> int:
+def work(connection: socket.socket, own: Settings | None, open_encoder: OpenEncoder) -> int:
     """Returns the exit status. `own` says where this machine has the checkpoint, if the leader's may not."""
     line = Line(connection, ToRank)
     try:
-        Worker(line, own).run()
+        Worker(line, own, open_encoder).run()
     except ConnectionError:
         return 0
     except Exception as error:
@@ -53,14 +57,15 @@ def work(connection: socket.socket, own: Settings | None) -> int:
 
 
 class Worker:
-    def __init__(self, line: Line, own: Settings | None) -> None:
+    def __init__(self, line: Line, own: Settings | None, open_encoder: OpenEncoder) -> None:
         begin: Begin = line.receive()
         settings, program = Settings(**begin.settings), decode(begin.program)
         checkpoint = open_checkpoint(own or settings)
         if digest(checkpoint.headers) != begin.tensors_digest:
             raise CheckpointError(f"The tensors in {checkpoint.folder} are not those of the first rank's checkpoint.")
         self._line, self._rank, self._shared = line, begin.rank, _join(begin, program)
-        self._runner: Runner = make_runner(program, checkpoint, settings, begin.rank, self._shared)
+        encoder = program.media and open_encoder(program.media)
+        self._runner: Runner = make_runner(program, checkpoint, settings, encoder, begin.rank, self._shared)
         self._waiter, self._unwaited = ThreadPoolExecutor(1), threading.Semaphore(2)
         gc.freeze()
         gc.enable()
@@ -69,9 +74,9 @@ class Worker:
     def run(self) -> None:
         while True:
             match self._line.receive():
-                case Body(inputs, page_copies):
+                case Body(inputs, page_copies, media):
                     with self._unwaited:  # a runner has buffers for two steps
-                        self._runner.run_body(inputs, page_copies)
+                        self._runner.run_body(inputs, page_copies, media)
                 case Tail(number, edits, rows, scoring):
                     self._unwaited.acquire()
                     masks = None if rows is None else Masks(rows.shape, functools.partial(np.copyto, src=rows))

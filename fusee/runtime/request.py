@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fusee.inputs.media_items import Item
 from fusee.runtime.shaping import Shaping
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Request:
     search: "BeamSearch | None" = None  # a beam keeps its seat at its limit, until the search branches
     salt: bytes = bytes(32)  # only requests with the same salt share cached pages
     label: int = -1  # by which the caller of `Engine.step` knows its tokens
+    media: tuple[Item, ...] = ()
 
     prompt_length: int = field(init=False)
     seat: int | None = None  # its row in the scheduler's arrays, while it runs

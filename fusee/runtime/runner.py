@@ -9,7 +9,8 @@ import torch
 from fusee.kernels.step_inputs import LAST_SAMPLED, sample_masks, shaping_state
 from fusee.kernels.values import ANY
 from fusee.program.program import Program
-from fusee.runtime.page_tables import Capacity
+from fusee.runtime.media_pages import MediaWork
+from fusee.runtime.page_tables import Capacity, Copies
 from fusee.runtime.scores import Scoring, score
 from fusee.runtime.shaping import Masks, RowEdit
 
@@ -27,8 +28,8 @@ class Runner(Protocol):
     capacity: Capacity
     on_gpu: bool
 
-    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Sequence[tuple[int, int]]) -> None:
-        """Start a step. Pages are first copied, each (from, to)."""
+    def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Copies, media: MediaWork | None) -> None:
+        """Start a step. Pages are first copied, and then items are encoded."""
 
     def run_tail(
         self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None
@@ -56,7 +57,7 @@ def seat_bytes(program: Program) -> int:
     return sum(each.bytes({ANY: program.max_sequences}) for each in shaping_state(program.logits.width))
 
 
-def copy_pages(tensors: Mapping[str, torch.Tensor], copies: Sequence[tuple[int, int]]) -> None:
+def copy_pages(tensors: Mapping[str, torch.Tensor], copies: Copies) -> None:
     """In order, since a page may be given out again once it has been read; and a few at a time, to bound the memory."""
     if copies:
         storages, count = tensors[CACHE].shape[:2]

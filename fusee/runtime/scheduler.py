@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusee.inputs.media_items import FOREVER
+from fusee.runtime.media_pages import MediaPages
 from fusee.runtime.page_tables import Capacity, PageTables
 from fusee.runtime.request import Request
 from fusee.runtime.shaping import Shaping
@@ -39,6 +41,7 @@ class Recorded(NamedTuple):
 class Scheduler:
     def __init__(self, capacity: Capacity, end_tokens: Collection[int], prefix_caching: bool) -> None:
         self.capacity, self.pages = capacity, PageTables(capacity, prefix_caching)
+        self.media = MediaPages(capacity, self.pages.pool)
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # by seat, oldest first
         self._end_tokens = np.array([-1, *end_tokens], np.int32)  # -1 is a failed sample
@@ -149,7 +152,7 @@ class Scheduler:
         tokens = (parent.tokens if parent.seat is None else self.tokens[parent.seat, : parent.limit]).copy()
         tokens[-1], computed = token, parent.limit - 1
         child = Request(tokens, parent.limit + 1, ignore_eos=True, logprobs=parent.logprobs, search=parent.search)
-        child.salt, child.page_keys = parent.salt, parent.page_keys[:]
+        child.salt, child.page_keys, child.media = parent.salt, parent.page_keys[:], parent.media
         seats = spare or self._free_seats
         if parent.seat is not None and seats and self.pages.fork(parent.seat, seats[-1], computed):
             self._seat(child, seats.pop(), computed)
@@ -165,8 +168,14 @@ class Scheduler:
         counts = np.minimum(wanted, self.capacity.max_tokens - (wanted.cumsum(dtype=np.int32) - wanted))
         ends = starts + counts
         self.pages.expire(seats, starts)
-        for index in np.flatnonzero(ends > self.pages.reach[seats]).tolist():
-            while index < len(self.running) and not self.pages.extend(int(seats[index]), int(ends[index])):
+        for index in np.flatnonzero(
+            (counts > 0) & (ends > np.minimum(self.pages.reach, self.media.due)[seats])
+        ).tolist():
+            seat, start, end = int(seats[index]), int(starts[index]), int(ends[index])
+            while index < len(self.running):
+                if granted := self._provide(seat, self.running[seat], start, end):
+                    counts[index], ends[index] = granted - start, granted
+                    break
                 if (youngest := self._unseat(next(reversed(self.running)))).finish_reason is None:
                     self.waiting.appendleft(youngest)
                     self.preemptions += 1
@@ -177,20 +186,24 @@ class Scheduler:
 
     def _admit(self, budget: int) -> list[tuple[int, int]]:
         admitted = []
-        while self.waiting and self._free_seats and budget > 0:
+        while self.waiting and self._free_seats and budget > 0 and not self.media.is_busy:
             request, seat = self.waiting[0], self._free_seats[-1]
             cached = self.pages.admit(seat, request)
             if cached is None:
                 break
-            count = min(len(request.tokens) - cached, budget)
-            if not self.pages.extend(seat, cached + count):  # in a window, cached pages do not lower the need
+            # In a window, cached pages do not lower the need.
+            if not (end := self._provide(seat, request, cached, min(len(request.tokens), cached + budget))):
                 self.pages.release(seat)
                 break
             self._seat(self.waiting.popleft(), self._free_seats.pop(), cached)
-            self._publish(seat, cached + count)
-            admitted.append((seat, count))
-            budget -= count
+            self._publish(seat, end)
+            admitted.append((seat, end - cached))
+            budget -= end - cached
         return admitted
+
+    def _provide(self, seat: int, request: Request, start: int, end: int) -> int:
+        """Pages for these rows and their media. Returns the end of the rows that may run, or 0 if none may."""
+        return self.pages.extend(seat, end) and self.media.claim(seat, request, start, end)
 
     def _seat(self, request: Request, seat: int, cached: int) -> None:
         self.running[seat], request.seat = request, seat
@@ -200,6 +213,7 @@ class Scheduler:
         self.tokens[seat, : len(request.tokens)] = request.tokens
         self.known[seat] = self._length[seat] = len(request.tokens)
         self._computed[seat], self._limit[seat] = cached, request.limit
+        self.media.due[seat] = 0 if request.media else FOREVER
         self.temperatures[seat], self.seeds[seat] = request.temperature, request.seed
         self.logprobs[seat] = -1 if request.logprobs is None else request.logprobs
         self.scores_prompt[seat] = request.lacks_prompt_scores
@@ -216,6 +230,7 @@ class Scheduler:
         """A token in flight is dropped. Its step may still write the freed pages, but before any later step does."""
         self._publish(seat, int(self._computed[seat]))
         self.pages.release(seat)
+        self.media.release(seat)
         self._tickets[seat] += 1
         self._free_seats.append(seat)
         self.uncounted.discard(seat)

@@ -44,7 +44,8 @@ def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, scoring: Scoring
     values = logits.log_softmax(-1) if scoring.normalize else logits
     given = tokens.clamp(min=0).long()[:, None]
     ids = torch.cat((given, values[:, : max(scoring.token_limit, top)].topk(top).indices), -1)  # not the padding
-    chosen = values.gather(-1, ids)
+    last = values.shape[1] - 1  # an image's token may lie past it
+    chosen = values.gather(-1, ids.clamp(max=last)).masked_fill_(ids > last, -torch.inf)
     return ids, chosen, 1 + (values[:, : scoring.token_limit] > chosen[:, :1]).sum(-1, dtype=torch.int32)
 
 

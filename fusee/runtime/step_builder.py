@@ -20,7 +20,7 @@ def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str
     else:
         row_seats = seats.repeat(counts)
         positions = np.arange(row_ends[-1], dtype=np.int32) + (ends - row_ends).repeat(counts)
-        decode_tiles, prefill_tiles = tiles[counts == 1], _cut(tiles[counts > 1])
+        decode_tiles, prefill_tiles = tiles[counts == 1], cut_tiles(tiles[counts > 1])
     pages, offsets = np.divmod(positions, page_size)
     slots = tables[row_seats, pages] * page_size + offsets[:, None]  # [rows, groups]
     sampled = seats[sampling]
@@ -41,12 +41,13 @@ def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str
     }
 
 
-def row_edits(scheduler: Scheduler, batch: Batch) -> list[RowEdit]:
+def row_edits(scheduler: Scheduler, batch: Batch, token_limit: int) -> list[RowEdit]:
     """What must change in the seats' counts and biases before this step samples."""
     edits = []
     while scheduler.uncounted:  # seated in this step, so none of their tokens is in flight
         request = scheduler.running[seat := scheduler.uncounted.pop()]
-        edits.append(counts_edit(seat, *np.split(request.tokens, [request.prompt_length])))
+        prompt, output = np.split(request.tokens, [request.prompt_length])
+        edits.append(counts_edit(seat, prompt[prompt < token_limit], output))  # an image's token may have no logit
     for index in batch.sampling[scheduler.current(batch)[0]].tolist() if scheduler.barred else ():
         request = scheduler.running[seat := int(batch.seats[index])]
         if seat in scheduler.barred and request.shaping:
@@ -71,14 +72,14 @@ def grammar_masks(scheduler: Scheduler, batch: Batch) -> Masks | None:
     return constraints[0][0].grammars.masks(constraints, len(batch.sampling)) if constraints else None
 
 
-def _cut(spans: np.ndarray) -> np.ndarray:
+def cut_tiles(spans: np.ndarray, causal: bool = True) -> np.ndarray:
     """Split each request's rows into tiles of at most TILE_ROWS."""
     pieces = -(-spans[:, 1] // fields.TILE_ROWS)
     tiles = spans.repeat(pieces, 0)
     skipped = (np.arange(len(tiles)) - (pieces.cumsum() - pieces).repeat(pieces)) * fields.TILE_ROWS
     tiles[:, 0] += skipped
     tiles[:, 1] = np.minimum(tiles[:, 1] - skipped, fields.TILE_ROWS)
-    tiles[:, 2] += skipped
+    tiles[:, 2] += skipped * causal
     return tiles
 
 

@@ -23,7 +23,7 @@ class TensorReader:
 
     def stage(self, name: str, rows: slice, columns: slice) -> torch.Tensor:
         """[rows, columns] in host memory, which the next call uses again."""
-        (shape, spelling), (file, offset) = self.checkpoint.headers[name], self.checkpoint.locations[name]
+        (shape, spelling, _), (file, offset) = self.checkpoint.headers[name], self.checkpoint.locations[name]
         dtype, width = DTYPES[spelling], math.prod(shape[1:])
         (top, bottom, _), (left, right, _) = rows.indices((shape or (1,))[0]), columns.indices(width)
         offset, size = offset + top * width * dtype.itemsize, (bottom - top) * (right - left) * dtype.itemsize

@@ -90,6 +90,7 @@ class Chat(Generating, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 

@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import uvloop
@@ -16,6 +17,8 @@ from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
 from fusee.errors import EngineError
 from fusee.framing import Line
 from fusee.generation import Generation
+from fusee.inputs.media import Prepare
+from fusee.inputs.media_items import MediaOrigin
 from fusee.inputs.prompts import PromptReader
 from fusee.inputs.tokenizer import from_files
 from fusee.server.engine_link import EngineLink
@@ -23,7 +26,7 @@ from fusee.server.failures import ApiError
 from fusee.server.gate import Gate
 from fusee.server.intake import Intake
 from fusee.server.intake_pool import IntakePool
-from fusee.server.messages import Failed, FromEngine, Ready
+from fusee.server.messages import Failed, FromEngine, Ready, TokenizerFiles
 from fusee.server.metrics import Metrics
 from fusee.server.options import ServerOptions
 from fusee.server.reply import Service
@@ -35,23 +38,31 @@ STATISTICS_SECONDS = 10
 
 
 def run_front(
-    settings: Settings, options: ServerOptions, listener: socket.socket, tls: ssl.SSLContext | None, line: socket.socket
+    settings: Settings,
+    options: ServerOptions,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    line: socket.socket,
+    make_preparer: Callable[[MediaOrigin], Prepare],
 ) -> None:
     engine = Line(line, FromEngine)
-    tokenizer = from_files(_start_news(engine).files)
+    first: TokenizerFiles = _start_news(engine)
+    tokenizer, prepare = from_files(first.files), first.media and make_preparer(first.media)
     ready: Ready = _start_news(engine)
-    reader = PromptReader(tokenizer, ready.vocabulary, ready.max_model_len)
+    reader = PromptReader(tokenizer, ready.vocabulary, ready.capacity.max_model_len)
+    if first.media and prepare:
+        reader = reader.with_media(first.media.form, settings, prepare, ready.capacity.longest_beside)
     generation = Generation(settings, reader, ready.end_tokens, ready.token_limit)
-    intake = Intake(generation, options, ready.defaults)
+    intake = Intake(generation, options, ready.defaults, settings.allowed_local_media_path)
     gc.freeze()
     gc.enable()
-    pool, gate = IntakePool(intake, [listener, line]), Gate(options)
+    pool, gate = IntakePool(intake, [listener, line], bool(prepare)), Gate(options)
 
     async def serve() -> None:
         metrics = Metrics(options.served_model_name[0], ready)
         link = EngineLink(engine.unframer, metrics)
         await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=line)
-        application = Routes(Service(options, generation, link, metrics), pool, gate, settings.model).application()
+        application = Routes(Service(options, generation, link, metrics), pool, gate, settings).application()
         # aiohttp's own log quotes malformed requests, which may hold prompts.
         quiet = logging.Logger("aiohttp", logging.CRITICAL)
         runner = web.AppRunner(

@@ -9,6 +9,7 @@ import msgspec
 from fusee.errors import RequestError, SettingsError, check_integer
 from fusee.generation import Checked, Generation
 from fusee.inputs.chat import render_chat
+from fusee.inputs.media_parts import media_data, media_parts, web_addresses
 from fusee.inputs.prompts import Prompt, too_long
 from fusee.runtime.order import Thinking
 from fusee.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
@@ -63,10 +64,20 @@ class Job(NamedTuple):
         return parameters.n * sum(count * (top + 1) for count, top in tops if top is not None)
 
 
+class HasMedia(Exception):
+    """Read this body again in a worker, with the content of these web addresses."""
+
+    @property
+    def urls(self) -> list[str]:
+        return list(self.args)
+
+
 class Intake:
-    def __init__(self, generation: Generation, options: ServerOptions, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, generation: Generation, options: ServerOptions, defaults: Mapping[str, Any], media_folder: object = None
+    ) -> None:
         self._generation, self._reader, self._options, self._defaults = generation, generation.reader, options, defaults
-        self._tokenizer = self._reader.tokenizer
+        self._tokenizer, self._media_folder = self._reader.tokenizer, media_folder
         self._markers = THINKING_MARKERS[options.reasoning_parser] if options.reasoning_parser else ()
         self._marker_ids = self._tokenizer.ids_of(self._markers)
         if len(self._marker_ids) < len(self._markers):
@@ -84,11 +95,11 @@ class Intake:
             return job
         echoes = [
             self._tokenizer.decode(tokens.tolist(), False) if text is None or asked.truncate_prompt_tokens else text
-            for text, tokens, _ in prompts
+            for text, tokens, *_ in prompts
         ]
         return job._replace(echoes=echoes)
 
-    def chat(self, data: bytes) -> Job:
+    def chat(self, data: bytes, fetched: Mapping[str, bytes] | None = None) -> Job:
         asked = self._convert(bodies.parse(data), Chat)
         if asked.top_logprobs and not asked.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
@@ -96,13 +107,13 @@ class Intake:
         if asked.max_completion_tokens is not None:
             asked.max_tokens = asked.max_completion_tokens
         logprobs = asked.top_logprobs if asked.logprobs else None
-        job = self._job(asked, self._prompts(asked, [text]), None, logprobs, structure)
+        job = self._job(asked, self._prompts(asked, [text], self._media(asked, fetched)), None, logprobs, structure)
         last = asked.messages[-1]
         repeats = asked.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
         thinking = self._thinking(text, last.get("content") if asked.continue_final_message else None)
         return job._replace(echoes=[last["content"]] if repeats else None, tools=tools, thinking=thinking)
 
-    def tokenize(self, data: bytes) -> bytes:
+    def tokenize(self, data: bytes, fetched: Mapping[str, bytes] | None = None) -> bytes:
         fields = bodies.parse(data)
         spells = fields.pop("return_token_strs", False)
         asked = self._convert(fields, Chat) if "messages" in fields else self._convert(fields, Completion)
@@ -110,7 +121,10 @@ class Intake:
         if not isinstance(text, str):
             raise RequestError("prompt must be a string.")
         self._reader.check_size("The prompt", text)
-        (tokens,) = self._tokenizer.encode([text], asked.add_special_tokens)
+        if media := isinstance(asked, Chat) and self._media(asked, fetched):
+            tokens = self._prompts(asked, [text], media)[0].tokens.tolist()
+        else:
+            (tokens,) = self._tokenizer.encode([text], asked.add_special_tokens)
         spellings = [*map(self._tokenizer.backend.id_to_token, tokens)] if spells else None
         reply = {"count": len(tokens), "max_model_len": self._reader.max_model_len, "tokens": tokens}
         return msgspec.json.encode(reply | {"token_strs": spellings})
@@ -138,9 +152,17 @@ class Intake:
             }
         variables |= {"tools": asked.tools or None, "documents": asked.documents, **asked.chat_template_kwargs}
         variables |= {name: getattr(asked, name) for name in ("add_generation_prompt", "continue_final_message")}
-        return render_chat(
-            self._tokenizer, asked.messages, asked.chat_template or self._options.chat_template, **variables
-        )
+        template = asked.chat_template or self._options.chat_template
+        return render_chat(self._tokenizer, asked.messages, template, self._reader.marker, **variables)
+
+    def _media(self, asked: Chat, fetched: Mapping[str, bytes] | None) -> dict[str, Any]:
+        """As fields of a prompt."""
+        if not (parts := self._reader.checked_parts(media_parts(asked.messages))):
+            return {}
+        if fetched is None:
+            raise HasMedia(*web_addresses(parts))
+        data = media_data(parts, fetched, self._media_folder)
+        return {"multi_modal_data": data, "mm_processor_kwargs": asked.mm_processor_kwargs}
 
     def _thinking(self, text: str, continued: object) -> Thinking | None:
         """Templates open the thoughts for the model, close them to turn thinking off, or leave both to the model."""
@@ -153,7 +175,7 @@ class Intake:
             return None
         return Thinking(self._marker_ids[0], self._marker_ids[1], begun)
 
-    def _prompts(self, asked: Completion | Chat, given: list[Any]) -> list[Prompt]:
+    def _prompts(self, asked: Completion | Chat, given: list[Any], media: dict[str, Any] | None = None) -> list[Prompt]:
         choices, most = len(given) * (asked.n or 1), self._options.max_open_requests
         if choices > most:
             raise RequestError(f"n times the number of prompts is {choices}, and --max-open-requests is {most}.")
@@ -164,6 +186,7 @@ class Intake:
             keep = slice(-count, None) if asked.truncation_side == "left" else slice(count)
         prompts = [
             {"prompt" if isinstance(each, str) else "prompt_token_ids": each, "cache_salt": asked.cache_salt}
+            | (media or {})
             for each in given
         ]
         return self._reader.read(prompts, asked.add_special_tokens, keep)
@@ -177,7 +200,7 @@ class Intake:
         structure: StructuredOutputsParams | None,
     ) -> Job:
         max_tokens = asked.max_tokens
-        room, longest = self._reader.max_model_len, max(len(prompt.tokens) for prompt in prompts)
+        room, longest = prompts[0].longest or self._reader.max_model_len, max(len(prompt.tokens) for prompt in prompts)
         if max_tokens is not None and longest + max_tokens > room:
             raise too_long("The request", f"{longest} tokens of prompt and max_tokens {max_tokens}", room)
         if asked.best_of not in (None, asked.n or 1):

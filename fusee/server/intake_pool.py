@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
@@ -14,23 +14,24 @@ from fusee.server.grammar_trial import try_grammar
 from fusee.server.intake import Intake, Job
 
 SMALL_BYTES = 2**14  # a few milliseconds of tokenizing
-WORKERS = 3
+WORKERS, MOST_MEDIA_WORKERS = 3, 8
 
 Result = TypeVar("Result")
 _inherited = ContextVar[Intake]("intake")  # set once, in a worker
 
 
 class IntakePool:
-    def __init__(self, intake: Intake, sockets: Iterable[socket.socket]) -> None:
+    def __init__(self, intake: Intake, sockets: Iterable[socket.socket], takes_media: bool) -> None:
         """Make this before any thread or connection: workers are forked, so that they share the tokenizer's memory."""
         self._intake, context = intake, multiprocessing.get_context("fork")
-        self._pool = ProcessPoolExecutor(WORKERS, context, _begin, (intake, os.getpid(), sockets))
+        self.media_workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_MEDIA_WORKERS) if takes_media else 0
+        self._pool = ProcessPoolExecutor(WORKERS + self.media_workers, context, _begin, (intake, os.getpid(), sockets))
         self._pool.submit(int).result()
 
-    async def read(self, method: Callable[[Intake, bytes], Result], body: bytes) -> Result:
-        if len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size
+    async def read(self, method: Callable[..., Result], body: bytes, *fetched: Mapping[str, bytes]) -> Result:
+        if not fetched and len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size
             return method(self._intake, body)
-        return await asyncio.wrap_future(self._pool.submit(_read, method, body))
+        return await asyncio.wrap_future(self._pool.submit(_read, method, body, *fetched))
 
 
 def _begin(intake: Intake, parent: int, sockets: Iterable[socket.socket]) -> None:
@@ -39,7 +40,7 @@ def _begin(intake: Intake, parent: int, sockets: Iterable[socket.socket]) -> Non
     _inherited.set(intake)
 
 
-def _read(method: Callable[[Intake, bytes], Result], body: bytes) -> Result:
-    if isinstance(result := method(_inherited.get(), body), Job) and result.checked.grammar:
+def _read(method: Callable[..., Result], *given: object) -> Result:
+    if isinstance(result := method(_inherited.get(), *given), Job) and result.checked.grammar:
         try_grammar(result.checked.grammar)
     return result

@@ -1,5 +1,6 @@
 """Start the server's processes. The engine's is forked first, so that each imports its own libraries meanwhile."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import ssl
 import sys
+from typing import Any
 
 from fusee.config import Settings
 from fusee.errors import EngineError, SettingsError
@@ -34,11 +36,21 @@ def serve(settings: Settings, options: ServerOptions) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork
         from fusee.server.front import run_front
 
-        run_front(settings, options, listener, tls, line)
+        run_front(settings, options, listener, tls, line, functools.partial(_preparer, settings))
     finally:
         for child in multiprocessing.active_children():
             child.kill()
             child.join()
+
+
+def _preparer(settings: Settings, origin: Any) -> Any:
+    """This imports torch. Only the workers use it, but they are forked from here, and so share the time and memory."""
+    import torch
+
+    from fusee.models.preparer import Preparer
+
+    torch.set_num_threads(1)
+    return Preparer(origin, settings.mm_processor_kwargs)
 
 
 def _engine(settings: Settings, line: socket.socket, parent: int, inherited: list[socket.socket]) -> None:

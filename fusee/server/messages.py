@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 import msgspec
 
 from fusee.framing import Message
+from fusee.inputs.media_items import MediaOrigin
 from fusee.runtime.order import Order, Sampling, Thinking
+from fusee.runtime.page_tables import Capacity
 from fusee.runtime.request import ListedScores
 from fusee.sampling_params import BeamSearchParams
 
@@ -32,16 +34,15 @@ class Abort(Message):
 
 class TokenizerFiles(Message):
     files: dict[str, bytes]
+    media: MediaOrigin | None
 
 
 class Ready(Message):
     vocabulary: int
-    max_model_len: int
+    capacity: Capacity
     token_limit: int
     end_tokens: frozenset[int]
     defaults: dict[str, Any]  # of SamplingParams
-    pages: int
-    page_size: int
     on_gpu: bool
 
 

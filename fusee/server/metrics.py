@@ -45,7 +45,7 @@ class Metrics(Collector):
     def __init__(self, model: str, ready: Ready) -> None:
         self._labels, self._ready = {"model_name": model, "engine": "0"}, ready
         every = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
-        lengths = [each for each in every if each <= ready.max_model_len]
+        lengths = [each for each in every if each <= ready.capacity.max_model_len]
         bounds = {
             "time_to_first_token_seconds": FIRST_TOKEN,
             "inter_token_latency_seconds": NEXT_TOKEN,
@@ -137,7 +137,8 @@ class Metrics(Collector):
         for reason, count in self._reasons.items():
             reasons.add_metric([*values, reason], count)
         yield reasons
-        facts = {"engine": "0", "block_size": str(self._ready.page_size), "num_gpu_blocks": str(self._ready.pages)}
+        capacity = self._ready.capacity
+        facts = {"engine": "0", "block_size": str(capacity.page_size), "num_gpu_blocks": str(capacity.pages)}
         yield _with(GaugeMetricFamily("vllm:cache_config_info", "the KV cache", labels=[*facts]), [*facts.values()], 1)
         for name, each in self._histograms.items():
             bounds = [*map(str, map(float, each.bounds)), "+Inf"]

@@ -12,11 +12,13 @@ from typing import Any
 
 from aiohttp import web
 
+from fusee.config import Settings
 from fusee.server.failures import ApiError
 from fusee.server.forms import ChatForm, CompletionForm, Form
 from fusee.server.gate import REQUEST_ID, Gate, as_api_error, json_response, new_request_id, sent_request_id
-from fusee.server.intake import Intake, Job, check_model
+from fusee.server.intake import HasMedia, Intake, Job, check_model
 from fusee.server.intake_pool import IntakePool
+from fusee.server.media_queue import MediaQueue
 from fusee.server.reply import DONE, Reply, Service, event
 from fusee.version import VERSION
 
@@ -27,7 +29,7 @@ NOT_THERE = MappingProxyType(
     {
         "/v1/responses": "the Responses API (/v1/responses); use /v1/chat/completions",
         "/v1/messages": "the Messages API (/v1/messages); use /v1/chat/completions",
-        "/v1/audio": "audio",
+        "/v1/audio": "/v1/audio; send audio in a message to /v1/chat/completions",
         **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify"), "embeddings and pooling"),
         **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), "scoring and reranking"),
         **dict.fromkeys(("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "LoRA"),
@@ -36,9 +38,10 @@ NOT_THERE = MappingProxyType(
 
 
 class Routes:
-    def __init__(self, service: Service, pool: IntakePool, gate: Gate, model: str) -> None:
+    def __init__(self, service: Service, pool: IntakePool, gate: Gate, settings: Settings) -> None:
         self._service, self._options, self._pool, self._gate = service, service.options, pool, gate
-        longest = service.generation.reader.max_model_len
+        self._media = MediaQueue(pool, gate, settings.allowed_media_domains)
+        longest, model = service.generation.reader.max_model_len, settings.model
         card = {"object": "model", "created": int(time.time()), "owned_by": "fusee", "root": model, "parent": None}
         self._cards = {name: {"id": name, **card, "max_model_len": longest} for name in self._options.served_model_name}
 
@@ -74,8 +77,7 @@ class Routes:
         self, method: Callable[[Intake, bytes], Job], form: type[Form], request: web.Request
     ) -> web.StreamResponse:
         arrived = time.monotonic()
-        async with self._gate.body(request) as body:
-            job = await self._read(method, body)
+        async with self._reading(method, request) as job:
             name = sent_request_id(request) or job.request_id or new_request_id()
             with self._gate.room(job.choices - 1):
                 self._log(name, job)
@@ -87,15 +89,22 @@ class Routes:
                         return await self._send(request, await anext(chunks), chunks, name)
 
     async def _convert(self, method: Callable[[Intake, bytes], bytes], request: web.Request) -> web.StreamResponse:
-        async with self._gate.body(request) as body:
-            return await self._send(request, await self._read(method, body), None, "")
+        async with self._reading(method, request) as reply:
+            return await self._send(request, reply, None, "")
 
-    async def _read(self, method: Callable[[Intake, bytes], Any], body: bytes) -> Any:
-        try:
-            return await self._pool.read(method, body)
-        except BrokenExecutor as error:
-            self._service.link.fail(as_api_error(error))
-            raise
+    @contextlib.asynccontextmanager
+    async def _reading(self, method: Callable[[Intake, bytes], Any], request: web.Request) -> AsyncIterator[Any]:
+        """What the method makes of the body. The request takes its room for as long as this lasts."""
+        async with self._gate.body(request) as body, contextlib.AsyncExitStack() as held:
+            try:
+                try:
+                    result = await self._pool.read(method, body)
+                except HasMedia as media:
+                    result = await self._media.read(method, body, media.urls, held)
+            except BrokenExecutor as error:
+                self._service.link.fail(as_api_error(error))
+                raise
+            yield result
 
     async def _send(
         self, request: web.Request, first: bytes, rest: AsyncIterator[bytes] | None, name: str

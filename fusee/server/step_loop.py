@@ -21,21 +21,21 @@ from fusee.server.messages import Abort, Began, Ended, Failed, Ready, Refused, S
 from fusee.startup import Started, start
 
 IDLE_SECONDS = 1.0
+PATIENCE_MILLISECONDS = 1  # for the rest of a message. One with pixels would else take a step for each piece.
 
 
 def run_engine(settings: Settings, connection: socket.socket) -> None:
     line = Line(connection, ToEngine)
     try:
-        started = start(settings, lambda files: line.send(TokenizerFiles(dict(files))))
+        started = start(settings, lambda files, media: line.send(TokenizerFiles(dict(files), media)))
         SamplingParams(**(defaults := started.checkpoint.sampling_defaults(settings)))
     except FuseeError as error:
         line.send(Failed(str(error).encode(errors="replace").decode()))
         return
     gc.freeze()  # or each full collection would walk all that the start made
     gc.enable()
-    engine, (_, vocabulary, longest), capacity = started.engine, started.reader, started.engine.runner.capacity
-    facts = vocabulary, longest, engine.token_limit, engine.end_tokens, defaults, capacity.pages, capacity.page_size
-    line.send(Ready(*facts, engine.runner.on_gpu))
+    engine, runner, vocabulary = started.engine, started.engine.runner, started.reader.vocabulary
+    line.send(Ready(vocabulary, runner.capacity, engine.token_limit, engine.end_tokens, defaults, runner.on_gpu))
     with contextlib.suppress(ConnectionError):
         StepLoop(started, line).run()
 
@@ -71,6 +71,8 @@ class StepLoop:
                 self._while_idle()
             return
         self._line.read_some()
+        while not self._line.arrived and self._poll.poll(PATIENCE_MILLISECONDS):
+            self._line.read_some()
         aborted = []
         while self._line.arrived:
             if isinstance(message := self._line.receive(), Abort):

@@ -19,6 +19,7 @@ from fusee.kernels.instructions import Target
 from fusee.program.cubin_launcher import UNUSED_SCRATCH_POINTERS
 from fusee.program.targets import named_target
 from tests.support.checkpoints import write_checkpoint
+from tests.support.media import write_media_checkpoint
 from tests.support.programs import optimized, program_of
 from tests.support.quantized import write_quantized
 
@@ -52,6 +53,8 @@ def build_all(target, folder):
         (program_of(folder / "source"), None),
         (optimized(folder / "other", "qwen3", **SHAPES), [1]),  # it has no fused cache write
         (program_of(quantized, tensor_parallel_size=4), [1, 8, 8192]),
+        (program_of(write_media_checkpoint(folder / "cross", "mllama", hidden_size=768)), [1, 512]),
+        (program_of(write_media_checkpoint(folder / "merged", "pixtral")), [1]),
     ):
         plan = plan_program(program, target)
         bodies = [body for bucket, body in plan.bodies.items() if not rows or bucket.tokens in rows]

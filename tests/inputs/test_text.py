@@ -80,7 +80,7 @@ def test_truncation_saved_in_a_tokenizer_is_not_applied(tmp_path):
     saved = byte_tokenizer()
     saved.backend_tokenizer.enable_truncation(4)
     saved.save_pretrained(tmp_path)
-    assert len(load_tokenizer(tmp_path, False).encode(["x" * 50], add_special_tokens=False)[0]) == 50
+    assert len(load_tokenizer(tmp_path, "plain", False).encode(["x" * 50], add_special_tokens=False)[0]) == 50
 
 
 class Pieces:

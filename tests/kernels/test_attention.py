@@ -45,6 +45,33 @@ def paged_case(spans, heads, key_heads, head_size, window, dtype):
     return case, Attention(queries, cache, head_size**-0.5, keys, values), torch.cat(dense)[None]
 
 
+def cross_case(spans, heads, key_heads, head_size, dtype):
+    """`spans` are (the keys of each image that some rows see, their count). A partly filled page ends in NaN."""
+    case = Case({TOKENS: sum(count for _, count in spans)})
+    cache = LayerCache(0, 1, 2, None, PageForm(key_heads, PAGE_SIZE, head_size), dtype, cross=True)
+    storage, free = torch.full((64, 2, key_heads, PAGE_SIZE, head_size), torch.nan), torch.randperm(64).tolist()
+    queries = case.random("queries", (1, TOKENS, heads * head_size), dtype, scale=2)
+    tiles, table, dense, row = {True: [], False: []}, [], [], 0
+    for images, count in spans:
+        first, pieces = len(table), [torch.randn(keys, 2, key_heads, head_size).to(dtype) for keys in images]
+        for piece in (piece for image in pieces for piece in image.split(PAGE_SIZE)):
+            storage[page := free.pop(), :, :, : len(piece)] = piece.permute(1, 2, 0, 3)
+            table += [-7, page * PAGE_SIZE + len(piece) - 1]
+        last_key = (len(table) - first) // 2 * PAGE_SIZE - 1 - -images[-1] % PAGE_SIZE if images else 0
+        table += [] if images else [-1, -1]
+        for skipped in range(0, count, fields.TILE_ROWS):
+            tiles[count == 1].append([row + skipped, min(count - skipped, fields.TILE_ROWS), last_key, first])
+        own = case.tensors["queries"][0, row : row + count].view(count, 1, heads, head_size)
+        dense += [dense_attention(each, torch.cat(pieces), None) if images else 0 * each.flatten(1) for each in own]
+        row += count
+    case.given(cache.storage, storage)
+    case.given(fields.PAGE_TABLES, table)
+    case.given(cache.tiles.counts, [len(tiles[True]), len(tiles[False])])
+    case.given(cache.tiles.decode, tiles[True])
+    case.given(cache.tiles.prefill, tiles[False])
+    return case, Attention(queries, cache, head_size**-0.5), torch.cat(dense)[None]
+
+
 def dense_attention(queries, context, window):
     keys, values = context.double().repeat_interleave(queries.shape[1] // context.shape[2], 2).unbind(1)
     distance = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
@@ -75,3 +102,18 @@ def test_kernels_and_reference_equal_dense_attention(spans, heads, key_heads, he
             case.given(value, np.zeros((1, 4)))
     actual = case.by_kernels(operation.plan(output, case.bucket), output)
     assert_close(actual["output"], dense, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("spans", "heads", "key_heads", "head_size"),
+    [
+        ([([65, 1, 129, 700], 1), ([], 2)], 4, 1, 16),
+        ([([], 1), ([64], 1), ([50, 100], 131), ([], 3), ([1], 2), ([97, 33], 1)], 4, 2, 128),
+    ],
+)
+def test_cross_attention_equals_dense_attention_over_the_images_seen(spans, heads, key_heads, head_size, dtype):
+    case, operation, dense = cross_case(spans, heads, key_heads, head_size, dtype)
+    output = Value("output", operation.queries.shape, dtype)
+    for result in (case.by_reference(operation, output), case.by_kernels(operation.plan(output, case.bucket), output)):
+        assert_close(result["output"], dense, TOLERANCES[dtype])

@@ -31,7 +31,7 @@ class CheckingRunner:
         self.span = min(window or LONGEST for window in capacity.windows)
         self.rows, self.sampled_after = 0, set()
 
-    def run_body(self, inputs, page_copies):
+    def run_body(self, inputs, page_copies, media):
         size = self.capacity.page_size
         for source, destination in page_copies:
             self.slots |= {destination * size + at: self.slots.get(source * size + at) for at in range(size)}

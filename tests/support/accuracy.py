@@ -31,8 +31,8 @@ def greedy_run(llm, prompts, count):
     """For each prompt: its tokens with `count` more, and the logits [count, vocabulary] that chose those."""
     vocabulary = llm.engine.token_limit = llm._reader.vocabulary  # transformers may pick any id, and so may we
     requests = [
-        Request(np.array(prompt, np.int32), len(prompt) + count, ignore_eos=True, logprobs=vocabulary)
-        for prompt in prompts
+        Request(each.tokens, len(each.tokens) + count, ignore_eos=True, logprobs=vocabulary, media=each.media)
+        for each in llm._reader.read(prompts)
     ]
     llm.engine.add(requests)
     while any(request.finish_reason is None for request in requests):
@@ -47,9 +47,12 @@ def _in_order(scores):
 
 class Reference:
     def __init__(self, folder, dtype=torch.float32):
-        self.exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
+        self.exact = self.load(folder, torch.float32)
         if dtype != torch.float32:
-            self.rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+            self.rounded = self.load(folder, dtype)
+
+    def load(self, folder, dtype):
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
 
     def check_fp32(self, runs):
         for tokens, logits in runs:

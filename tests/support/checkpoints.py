@@ -64,20 +64,25 @@ def byte_tokenizer():
 def write_checkpoint(folder, family, shard_size="50GB", **changes):
     special = dict(bos_token_id=BEGIN, eos_token_id=END, pad_token_id=None)
     config = AutoConfig.for_model(family, **TINY | special | changes)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        for name, parameter in model.named_parameters():
-            parameter.normal_(*_mean_and_deviation(name, parameter, config))
+        model = randomize(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), config)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
+@torch.no_grad()
+def randomize(model, config):
+    for name, parameter in model.named_parameters():
+        parameter.normal_(*_mean_and_deviation(name, parameter, config))
+    return model
+
+
 def _mean_and_deviation(name, parameter, config):
     if parameter.ndim == 1:
         return (0.0, 0.2) if "bias" in name else (1.0, 0.2)
-    unit = parameter.shape[1] ** -0.5  # keeps the scale of the input
+    unit = parameter[0].numel() ** -0.5  # keeps the scale of the input
     if "q_proj" in name or "k_proj" in name:
         return 0.0, 1.6 * unit  # scores then have a deviation near 2.6, so a few keys take most of the weight
     if "embed" in name or "lm_head" in name:

@@ -76,8 +76,8 @@ class InterpretedCard(contextlib.nullcontext):
         return float(len(actions))
 
 
-def interpreted_runner(program, checkpoint, settings):
-    runner = CpuRunner(program, checkpoint, settings)
+def interpreted_runner(program, checkpoint, settings, encoder):
+    runner = CpuRunner(program, checkpoint, settings, 0, encoder)
     runner._executor = InterpretedPlan(program, runner.tensors)
     poison_cache(runner)
     return runner
