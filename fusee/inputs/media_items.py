@@ -7,6 +7,7 @@ import numpy as np
 MOST_ITEMS_A_STEP = 64  # that begin inside a request's rows
 MOST_PAGES_A_PROMPT = 2**13  # of cross-attention keys and values
 HELD_BYTES = 2**32  # of prepared items that wait or run. Later ones wait for their turn.
+PATCH_ELEMENTS = 3 * 16 * 16
 FOREVER = 2**31 - 1
 ENCODER = "encoder."  # begins the names of its weights in a program
 
@@ -22,6 +23,7 @@ class MediaForm(NamedTuple):
     width: int  # of an embedding
     key_heads: int  # over all ranks
     encoder_dtype: str
+    activations: int  # a bound on the elements that the encoder holds at once
 
 
 class MediaOrigin(NamedTuple):
@@ -36,6 +38,11 @@ class EncoderInput(NamedTuple):
     bits: np.ndarray  # pixels or a spectrogram, in the encoder's dtype. They are integers, as NumPy has no bfloat16.
     rows: int  # that the encoder gives for them
     facts: tuple[int, ...] = ()  # whatever else it needs
+
+    @property
+    def cost(self) -> int:
+        """In about the unit of a token. Some encoders read far more than the rows that they give."""
+        return max(self.rows, self.bits.size // PATCH_ELEMENTS)
 
 
 class Given(NamedTuple):

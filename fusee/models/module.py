@@ -64,7 +64,7 @@ def build_model(job: Job, attention: str) -> Model:
     modality, text = str(modality_of(job.config)), config.get_text_config()
     item = modality, getattr(config, f"{modality}_token_id"), family.marker, family.cross
     rows = text.hidden_size, text.num_key_value_heads, str(dtype).removeprefix("torch.")
-    return model._replace(media=MediaForm(json.dumps(job.config), *item, *rows))
+    return model._replace(media=MediaForm(json.dumps(job.config), *item, *rows, family.activations(config)))
 
 
 def read_config(given: Mapping[str, Any], remote_code: Path | None = None) -> Any:

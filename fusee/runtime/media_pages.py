@@ -38,12 +38,12 @@ class MediaPages:
         self.held: dict[int, dict[int, Held]] = {}  # by seat, and by the item's place in its prompt
         self.due = np.full(capacity.max_sequences, FOREVER, np.int32)  # rows past this need another claim
         self._encodings: list[Encoding] = []
-        self._rows = self._begun = 0  # to encode in this step; items that begin inside its chunks
+        self._cost = self._begun = 0  # of encoding, in this step; items that begin inside its chunks
 
     @property
     def is_busy(self) -> bool:
         """Whether the encoder has a step's worth of work. More would stall the requests that decode."""
-        return self._rows >= self._capacity.max_tokens
+        return self._cost >= self._capacity.max_tokens
 
     def claim(self, seat: int, request: Request, start: int, end: int) -> int:
         """Hold what these rows need. Returns where they must end, or 0 if the pool lacks the pages."""
@@ -52,15 +52,15 @@ class MediaPages:
         held = self.held.get(seat, {})
         for index in [index for index, each in held.items() if each.item.end <= start]:
             self._pool.release(held.pop(index).pages.ravel().tolist())
-        wanted, keys, rows, begun = list[int](), set[Hashable](), self._rows, self._begun
+        wanted, keys, cost, begun = list[int](), set[Hashable](), self._cost, self._begun
         for index, item in enumerate(request.media):
             if item.end <= start or item.start >= end or index in held:
                 continue
-            if item.start > start and (rows >= self._capacity.max_tokens or begun == MOST_ITEMS_A_STEP):
+            if item.start > start and (cost >= self._capacity.max_tokens or begun == MOST_ITEMS_A_STEP):
                 end = item.start
                 break
             own = self._keys(request, item)
-            rows += item.input.rows * (own[0] not in keys and not all(map(self._pool.find, own)))
+            cost += item.input.cost * (own[0] not in keys and not all(map(self._pool.find, own)))
             wanted, keys, begun = [*wanted, index], keys | {*own}, begun + (item.start > start)
         if sum(not self._pool.holders[self._pool.find(key)] for key in keys) > self._pool.available:
             return 0
@@ -68,7 +68,7 @@ class MediaPages:
         self._pool.share(found)  # so that none is evicted to make room for another
         self.held[seat] = held | {index: self._take(request, request.media[index]) for index in wanted}
         self._pool.release(found)
-        self._rows, self._begun = rows, begun
+        self._cost, self._begun = cost, begun
         changes = (item.start if item.start >= end else item.end for item in request.media if item.end > start)
         self.due[seat] = min(changes, default=FOREVER)
         return end
@@ -79,7 +79,7 @@ class MediaPages:
 
     def take_encodings(self) -> list[Encoding]:
         """Those of the step that was just scheduled."""
-        encodings, self._encodings, self._rows, self._begun = self._encodings, [], 0, 0
+        encodings, self._encodings, self._cost, self._begun = self._encodings, [], 0, 0
         return encodings
 
     def _keys(self, request: Request, item: Item) -> list[tuple[bytes, bytes, int]]:

@@ -15,8 +15,6 @@ from fusee.program.program import Program
 from fusee.runtime.media_pages import MediaWork
 from fusee.runtime.runner import CACHE, upload
 
-ENCODER_ELEMENTS = 2**30  # of activations. Adapters bound their batches to stay below this.
-
 
 class Encoder(Protocol):
     def attach(self, weights: Mapping[str, torch.Tensor]) -> None: ...
@@ -37,7 +35,7 @@ def media_bytes(program: Program) -> int:
     if program.media is None:
         return 0
     itemsize: int = getattr(torch, program.media.encoder_dtype).itemsize
-    return (ENCODER_ELEMENTS + 2 * program.max_tokens * program.media.width) * itemsize
+    return (program.media.activations + 2 * program.max_tokens * program.media.width) * itemsize
 
 
 class MediaStore:

@@ -16,7 +16,7 @@ MARKERS = dict(idefics3="<image>", pixtral="[IMG]", mllama="<|image|>", qwen2_au
 FAMILIES = list(MARKERS)
 PARTS_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}\n{% endfor %}assistant:"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}{{ '\\n' }}{% endfor %}assistant:"
 )
 
 
@@ -126,7 +126,12 @@ class MediaReference(Reference):
         (inputs,) = [each for each in self._inputs if each["input_ids"][0].tolist() == prompt]
         inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
         seen = inputs.get("cross_attention_mask")
-        result = model(**inputs, use_cache=True)
+        start, cache = 0, None
+        while PLACEHOLDER not in prompt[start : start + 2049] and len(prompt) > start + 2049:  # to bound the memory
+            cache = model(inputs["input_ids"][:, start : start + 2048], past_key_values=cache).past_key_values
+            start += 2048
+        inputs["input_ids"] = inputs["input_ids"][:, start:]
+        result = model(**inputs, past_key_values=cache, use_cache=True)
         rows = [result.logits[0, -1]]
         for token in tokens[len(prompt) :]:  # one by one, since a generated placeholder is only text
             seen = None if seen is None else torch.cat((seen, seen[:, -1:]), 1)

@@ -59,6 +59,10 @@ class Family(abc.ABC):
         """The modules that `encode` runs."""
 
     @abc.abstractmethod
+    def activations(self, config: Any) -> int:
+        """A bound on the elements that `encode` holds at once, beside its inputs."""
+
+    @abc.abstractmethod
     def process(self, processor: Any, config: Any, source: object, options: Mapping[str, Any]) -> Processed:
         """Decode and preprocess one item."""
 
@@ -70,6 +74,11 @@ class Family(abc.ABC):
 def family_of(config: Mapping[str, Any]) -> Family | None:
     kind = str(config.get("model_type"))
     return pkgutil.resolve_name(f"{__package__}.{FAMILIES[kind][1]}")() if kind in FAMILIES else None
+
+
+def layer_elements(patches: int, width: int, inner_width: int, kept_layers: int = 0) -> int:
+    """What one layer of a tower holds, some of it in fp32, and the earlier layers' outputs that are kept."""
+    return patches * ((16 + kept_layers) * width + 3 * inner_width)
 
 
 def batches(items: Sequence[Given], most_rows: int) -> Iterator[list[Given]]:

@@ -7,10 +7,10 @@ import torch
 
 from fusee.inputs.images import read_image
 from fusee.inputs.media_items import Given
-from fusee.models.families.family import Family, Processed
+from fusee.models.families.family import Family, Processed, layer_elements
 
 LONGEST_EDGE = 4096  # the processor's own limit
-TILES_AT_ONCE = 32
+TILES_AT_ONCE = 17  # of one square image, by default
 
 
 class Idefics3(Family):
@@ -23,6 +23,11 @@ class Idefics3(Family):
 
     def encoder_parts(self, config: Any) -> Sequence[str]:
         return "model.vision_model", "model.connector"
+
+    def activations(self, config: Any) -> int:
+        tower = config.vision_config
+        patches = TILES_AT_ONCE * (tower.image_size // tower.patch_size) ** 2
+        return layer_elements(patches, tower.hidden_size, tower.intermediate_size)
 
     def process(self, processor: Any, config: Any, source: object, options: Mapping[str, Any]) -> Processed:
         # Tiles are whole, so there is no padding, and no need for its mask.

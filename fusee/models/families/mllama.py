@@ -11,7 +11,7 @@ import torch
 from fusee.inputs.images import read_image
 from fusee.inputs.media_items import Given
 from fusee.kernels.traced import CROSS_MASK
-from fusee.models.families.family import Family, Processed
+from fusee.models.families.family import Family, Processed, layer_elements
 
 
 class Mllama(Family):
@@ -36,6 +36,16 @@ class Mllama(Family):
         layers = (f"{self.decoder}.layers.{index}.cross_attn" for index in config.text_config.cross_attention_layers)
         hoisted = (f"{layer}.{part}" for layer in layers for part in ("k_proj", "k_norm", "v_proj"))
         return "model.vision_model", "model.multi_modal_projector", *hoisted
+
+    def activations(self, config: Any) -> int:
+        tower, text = config.vision_config, config.text_config
+        patches: int = tower.max_num_tiles * ((tower.image_size // tower.patch_size) ** 2 + 8)
+        kept = tower.num_hidden_layers + tower.num_global_layers + 3 * len(tower.intermediate_layers_indices)
+        keys: int = (
+            len(text.cross_attention_layers) * text.hidden_size * text.num_key_value_heads // text.num_attention_heads
+        )
+        layers = layer_elements(patches, tower.hidden_size, tower.intermediate_size, kept)
+        return layers + patches * (3 * patches + 6 * keys)  # a mask, and copies of the keys and values
 
     def process(self, processor: Any, config: Any, source: object, options: Mapping[str, Any]) -> Processed:
         result = processor.image_processor([[read_image(source)]], return_tensors="pt")

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from fusee.errors import UnsupportedModelError
 from fusee.inputs.images import read_image
 from fusee.inputs.media_items import Given
-from fusee.models.families.family import Family, Processed, batches
+from fusee.models.families.family import Family, Processed, batches, layer_elements
 
 PATCHES_AT_ONCE = 8192
 # cuDNN builds a kernel for each new length, which takes longer than encoding an image.
@@ -31,6 +31,12 @@ class Pixtral(Family):
 
     def encoder_parts(self, config: Any) -> Sequence[str]:
         return "model.vision_tower", "model.multi_modal_projector"
+
+    def activations(self, config: Any) -> int:
+        tower = config.vision_config
+        patches = max(PATCHES_AT_ONCE, (tower.image_size // tower.patch_size) ** 2)
+        layers = layer_elements(patches, tower.hidden_size, tower.intermediate_size, tower.num_hidden_layers)
+        return layers + patches * (patches + 3 * int(config.text_config.hidden_size))  # a mask, and the projector
 
     def process(self, processor: Any, config: Any, source: object, options: Mapping[str, Any]) -> Processed:
         fixed = {"add_special_tokens": False, "return_tensors": "pt"}

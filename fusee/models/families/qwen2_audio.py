@@ -7,7 +7,7 @@ import torch
 
 from fusee.inputs.audio import read_audio
 from fusee.inputs.media_items import Given
-from fusee.models.families.family import Family, Processed, batches
+from fusee.models.families.family import MOST_IN_A_BATCH, Family, Processed, batches, layer_elements
 
 FRAMES_FOR_A_ROW = 3  # the fewest that give one
 ROWS_AT_ONCE = 8192
@@ -20,6 +20,10 @@ class Qwen2Audio(Family):
 
     def encoder_parts(self, config: Any) -> Sequence[str]:
         return "model.audio_tower", "model.multi_modal_projector"
+
+    def activations(self, config: Any) -> int:
+        tower = config.audio_config
+        return layer_elements(MOST_IN_A_BATCH * tower.max_source_positions, tower.d_model, tower.encoder_ffn_dim)
 
     def process(self, processor: Any, config: Any, source: object, options: Mapping[str, Any]) -> Processed:
         extractor = processor.feature_extractor
