@@ -39,10 +39,12 @@ def beam_output(generation: Generation, prompt: Prompt, search: BeamSearch) -> B
         tokens = prompt.tokens.tolist() + [beam.token for beam in path]
         end = tokens[-1] if path and path[-1].ended else None
         tokens = tokens if end is None or search.asked.include_stop_str_in_output else tokens[:-1]
-        text = generation.reader.tokenizer.decode(tokens, skip_special_tokens=False)
         scores, total = [made[id(beam)] for beam in path], path[-1].logprob if path else 0.0
         reason = str(search.finish_reason) if end is None else "stop"
-        sequences.append(BeamSearchSequence(tokens, scores, total, text, reason, end))
+        sequences.append(BeamSearchSequence(tokens, scores, total, "", reason, end))
+    texts = generation.reader.tokenizer.backend.decode_batch([each.tokens for each in sequences], False)  # in parallel
+    for sequence, text in zip(sequences, texts, strict=True):
+        sequence.text = text
     return BeamSearchOutput(sequences)
 
 

@@ -71,7 +71,8 @@ class PageTables:
         """
         whole = length // self._size
         theirs, own = self.tables[parent, :whole], self.tables[seat, :whole]
-        if (differing := theirs != own).any():
+        if theirs.tobytes() != own.tobytes():  # which is quicker than an array operation
+            differing = theirs != own
             self.pool.share(theirs[differing].tolist())
             self.pool.release(own[differing].tolist())
             own[:], self.reach[seat] = theirs, max(int(self.reach[seat]), whole * self._size)
@@ -80,7 +81,7 @@ class PageTables:
             self.release(seat)
             return False
         if length % self._size:
-            self._copies[seat] = list(zip(*self.tables[[parent, seat], whole].tolist(), strict=True))
+            self._copies[seat] = list(zip(*(self.tables[each, whole].tolist() for each in (parent, seat)), strict=True))
         return True
 
     def take_copies(self) -> Copies:

@@ -124,14 +124,13 @@ class Scheduler:
         heirs = {parent: place for place, (parent, _) in reversed(list(enumerate(choices)))}
         spare = [beam.seat for index, beam in enumerate(beams) if index not in heirs and beam.seat is not None]
         children = [
-            beams[parent] if heirs[parent] == place else self._fork(beams[parent], token, spare)
-            for place, (parent, token) in enumerate(choices)
+            beams[parent] if heirs[parent] == place else self._copy(beams[parent], spare)
+            for place, (parent, _) in enumerate(choices)
         ]
         for seat in spare:
             self._unseat(seat)
-        for parent, place in heirs.items():
-            beam, token = beams[parent], choices[place][1]
-            if beam.seat is None:
+        for beam, (_, token) in zip(children, choices, strict=True):
+            if beam.seat is None:  # it will find what it can in the prefix cache
                 beam.tokens[-1] = token
                 self.waiting.appendleft(beam)
             else:
@@ -148,17 +147,18 @@ class Scheduler:
         if queued:
             self.waiting = deque(request for request in self.waiting if request.finish_reason is None)
 
-    def _fork(self, parent: Request, token: int, spare: list[int]) -> Request:
-        tokens = (parent.tokens if parent.seat is None else self.tokens[parent.seat, : parent.limit]).copy()
-        tokens[-1], computed = token, parent.limit - 1
-        child = Request(tokens, parent.limit + 1, ignore_eos=True, logprobs=parent.logprobs, search=parent.search)
-        child.salt, child.page_keys, child.media = parent.salt, parent.page_keys[:], parent.media
-        seats = spare or self._free_seats
-        if parent.seat is not None and seats and self.pages.fork(parent.seat, seats[-1], computed):
-            self._seat(child, seats.pop(), computed)
-        else:  # it will find what it can in the prefix cache
-            self.waiting.appendleft(child)
-        return child
+    def _copy(self, beam: Request, spare: list[int]) -> Request:
+        tokens, computed = beam.tokens if beam.seat is None else self.tokens[beam.seat, : beam.limit], beam.limit - 1
+        if beam.seat is not None and spare:  # which is just as long, and differs only in its tokens and pages
+            copy = self.running[seat := spare.pop()]
+            self.pages.fork(beam.seat, seat, computed)
+            self.tokens[seat, : beam.limit], copy.page_keys = tokens, beam.page_keys[:]
+            return copy
+        copy = Request(tokens.copy(), beam.limit, ignore_eos=True, logprobs=beam.logprobs, search=beam.search)
+        copy.salt, copy.page_keys, copy.media = beam.salt, beam.page_keys[:], beam.media
+        if beam.seat is not None and self._free_seats and self.pages.fork(beam.seat, self._free_seats[-1], computed):
+            self._seat(copy, self._free_seats.pop(), computed)
+        return copy
 
     def _continue_running(self) -> tuple[np.ndarray, np.ndarray, bool]:
         """The seats that run and their counts of rows, and whether any request had to give up its pages."""
