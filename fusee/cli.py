@@ -77,6 +77,12 @@ def _compile(options: argparse.Namespace) -> None:
     print(compile_model(Settings(**_given(options)), options.output, options.target, options.tune), end="")
 
 
+def _check(options: argparse.Namespace) -> None:
+    from fusee.check import check_model
+
+    print(check_model(_given(options), options.length))
+
+
 def _dump(options: argparse.Namespace) -> None:
     from fusee.workflows import dump_model
 
@@ -191,6 +197,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, metavar="DIR", help="also write a movable artifact here")
     add("--target", help=target)
     add("--tune", action="store_true", help="measure candidate tiles on this GPU, and keep the winners")
+
+    add = _command(commands, "check", _check, "compare a model's results with those of transformers", serves=True)
+    add("model", help=model)
+    add("--length", type=count, default=600, help="tokens in the longest prompt (default: 600)")
 
     add = _command(commands, "dump", _dump, "write every graph, plan and kernel of a model")
     add("model", help=model)

@@ -24,6 +24,7 @@ GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60, 1800  # after which a step counts as hu
 MOST_ITEMS = 999  # in a prompt, as in vLLM
 # Where a tokenizer and its template come from: transformers' tokenizer; its processor; or tekken.json.
 PLAIN, PROCESSOR, MISTRAL, TEKKEN = "plain", "processor", "mistral", "tekken.json"
+CONTENT_FORMATS = "auto", "string", "openai"  # how a chat template gets a message: as text, or as a list of parts
 QUANTIZATIONS = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
 SWITCHES = (
     "disable_custom_all_reduce",
@@ -120,7 +121,7 @@ class Settings:
                 raise SettingsError(f"{name} must be a dict, not {getattr(self, name)!r}.")
         for modality in self.limit_mm_per_prompt or ():
             check_integer(SettingsError, f"limit_mm_per_prompt[{modality!r}]", self.most_items(modality), 0)
-        if (folder := self.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(folder)):
+        if (folder := self.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(str(folder))):
             raise SettingsError(f"allowed_local_media_path must be a folder, and {str(folder)!r} is none.")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):

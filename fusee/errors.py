@@ -28,6 +28,10 @@ class UnsupportedModelError(FuseeError, ValueError):
     """The model does something that fusee cannot compile correctly."""
 
 
+class AccuracyError(FuseeError, RuntimeError):
+    """`fusee check` found that fusee's results differ from those of transformers."""
+
+
 class CapacityError(FuseeError, ValueError):
     """The model, or the requested length, does not fit in memory."""
 
@@ -51,3 +55,11 @@ def summary(error: BaseException) -> str:
 def gibibytes(size: float) -> str:
     """A size in bytes, for a message."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**28 else f"{size / 2**20:.2f} MiB"
+
+
+def too_long(name: str, size: str, most: int) -> RequestError:
+    """Clients that shorten a conversation and try again look for the words of the second sentence."""
+    return RequestError(
+        f"{name} is too long: it has {size}, and max_model_len is {most}. "
+        f"This model's maximum context length is {most} tokens, for the prompt and at least one token of output."
+    )

@@ -17,8 +17,8 @@ from fusee.config import Settings
 from fusee.errors import EngineError, RequestError
 from fusee.feeding import Waiting, fetch_all, in_turn, read_ahead
 from fusee.generation import Checked, Generation
-from fusee.inputs.chat import Conversation, render_chat
-from fusee.inputs.media_parts import media_data, media_parts
+from fusee.inputs.chat import Conversation, Rendered
+from fusee.inputs.media_parts import media_data
 from fusee.inputs.prompts import Prompt, PromptType
 from fusee.inputs.tokenizer import transformers_tokenizer
 from fusee.outputs import BeamSearchOutput, RequestOutput
@@ -37,7 +37,7 @@ class LLM:
         known = {field.name for field in dataclasses.fields(Settings)}
         vllm_arguments.ENGINE.screen({name: value for name, value in arguments.items() if name not in known})
         self.settings = Settings(os.fspath(model), **{name: arguments[name] for name in known.intersection(arguments)})
-        self.engine, self._reader, self._checkpoint, *_ = started = start(self.settings)
+        self.engine, self.reader, self.checkpoint, self.program, *_ = started = start(self.settings)
         self._finalizer = weakref.finalize(self, self.engine.close)
         if started.media:
             from fusee.models.preparer import Preparer
@@ -47,12 +47,12 @@ class LLM:
             except BaseException:
                 self.close()
                 raise
-            self._reader = self._reader.with_media(
+            self.reader = self.reader.with_media(
                 started.media.form, self.settings, prepare, self.engine.runner.capacity.longest_beside
             )
-        self._generation = Generation(self.settings, self._reader, self.engine.end_tokens, self.engine.token_limit)
+        self._generation = Generation(self.settings, self.reader, self.engine.end_tokens, self.engine.token_limit)
         self._grammars, self._request_ids = functools.cache(started.make_grammars), itertools.count()
-        self._defaults = self._checkpoint.sampling_defaults(self.settings)
+        self._defaults = self.checkpoint.sampling_defaults(self.settings)
 
     def generate(
         self,
@@ -64,7 +64,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt. If any prompt is refused, none is run."""
         vllm_arguments.CALL.screen(others)
-        return self._run(read_ahead(self._reader.begin(_listed(prompts))), sampling_params, use_tqdm)
+        return self._run(read_ahead(self.reader.begin(_listed(prompts))), sampling_params, use_tqdm)
 
     def beam_search(
         self, prompts: Iterable[PromptType], params: BeamSearchParams, *, use_tqdm: Progress = False, **others: Any
@@ -74,7 +74,7 @@ class LLM:
         if not isinstance(params, BeamSearchParams):
             raise RequestError(f"params must be fusee's BeamSearchParams, not {params!r:.60}.")
         self._generation.check_beams()
-        read, outputs = read_ahead(self._reader.begin(_listed(prompts))), []
+        read, outputs = read_ahead(self.reader.begin(_listed(prompts))), []
         orders = (self._generation.order(each.prompt, params.max_tokens, seed=0) for each in read)
         searches = [order.search(params, self.engine.end_tokens, self.engine.token_limit) for order in orders]
         with (
@@ -93,6 +93,7 @@ class LLM:
         use_tqdm: Progress = True,
         *,
         chat_template: str | None = None,
+        chat_template_content_format: str | None = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -106,16 +107,18 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         variables = {**options, "tools": tools, **(chat_template_kwargs or {})}
-        prompts = self._chat_prompts(conversations, chat_template, variables, mm_processor_kwargs)
-        return self._run(prompts, sampling_params, use_tqdm)
+        form = chat_template_content_format or "auto"
+        chats = [self.reader.render(each, chat_template, form, variables) for each in conversations]
+        return self._run(self._chat_prompts(chats, mm_processor_kwargs), sampling_params, use_tqdm)
 
     def stream(self, prompt: PromptType | Conversation, sampling_params: SamplingParams | None = None) -> Iterator[str]:
         """Yield the text for one prompt or one conversation as it is generated. This is not in vLLM."""
         given: Any = prompt
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            read = self._chat_prompts([given], None, {"add_generation_prompt": True}, None)[0].prompt
+            chat = self.reader.render(given, None, "auto", {"add_generation_prompt": True})
+            read = self._chat_prompts([chat], None)[0].prompt
         else:
-            (read,) = self._reader.read([given])
+            (read,) = self.reader.read([given])
         checked = self._generation.check(sampling_params or self.get_default_sampling_params())
         if checked.parameters.n > 1:
             raise RequestError("stream gives one text, so n must be 1.")
@@ -144,12 +147,12 @@ class LLM:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        source = self._checkpoint.tokenizer_folder, self._checkpoint.tokenizer_kind
+        source = self.checkpoint.tokenizer_folder, self.checkpoint.tokenizer_kind
         return transformers_tokenizer(*source, bool(self.settings.trust_remote_code))
 
     @property
     def has_chat_template(self) -> bool:
-        return "default" in self._reader.tokenizer.chat_templates
+        return "default" in self.reader.tokenizer.chat_templates
 
     def close(self) -> None:
         """Free the weights and the KV cache now. Safe to repeat."""
@@ -161,19 +164,14 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat_prompts(
-        self, chats: Sequence[Conversation], template: str | None, variables: Any, media_options: Any
-    ) -> list[Waiting]:
-        texts = [
-            render_chat(self._reader.tokenizer, chat, template, self._reader.marker, **variables) for chat in chats
-        ]
-        parts = [self._reader.checked_parts(media_parts(chat)) for chat in chats]
-        fetched, folder = fetch_all(parts, self.settings.allowed_media_domains), self.settings.allowed_local_media_path
+    def _chat_prompts(self, chats: Sequence[Rendered], options: Mapping[str, Any] | None) -> list[Waiting]:
+        fetched = fetch_all([each.parts for each in chats], self.settings.allowed_media_domains)
+        media = (media_data(each.parts, fetched, self.settings.allowed_local_media_path) for each in chats)
         prompts = [
-            {"prompt": text, "multi_modal_data": media_data(own, fetched, folder), "mm_processor_kwargs": media_options}
-            for text, own in zip(texts, parts, strict=True)
+            chat.fields | {"multi_modal_data": data, "mm_processor_kwargs": options}
+            for chat, data in zip(chats, media, strict=True)
         ]
-        return read_ahead(self._reader.begin(prompts, add_special_tokens=False))  # the template has written them
+        return read_ahead(self.reader.begin(prompts, add_special_tokens=False))  # the template has written them
 
     def _run(self, prompts: list[Waiting], parameters: Parameters, use_tqdm: Progress) -> list[RequestOutput]:
         if not isinstance(parameters, Sequence):

@@ -11,7 +11,7 @@ from fusee.cache.entry import Entry
 from fusee.cache.keys import differences, program_key, tokenizer_key
 from fusee.cache.store import PROGRAM, TOKENIZER, Store
 from fusee.collector import collector_paused
-from fusee.config import MISTRAL, Settings
+from fusee.config import PLAIN, Settings
 from fusee.errors import SettingsError
 from fusee.inputs import tokenizer as tokenizing
 from fusee.inputs.media_items import MediaOrigin
@@ -20,6 +20,7 @@ from fusee.models.checkpoint import Checkpoint, open_checkpoint
 from fusee.models.encoder import FamilyEncoder
 from fusee.models.jobs import make_job
 from fusee.program.job import Job
+from fusee.program.program import Program
 from fusee.program.targets import find_target
 from fusee.runtime import torchrun
 from fusee.runtime.engine import Engine
@@ -33,6 +34,7 @@ class Started(NamedTuple):
     engine: Engine
     reader: PromptReader  # of text alone
     checkpoint: Checkpoint
+    program: Program
     media: MediaOrigin | None
     check_ranks: Callable[[], object]  # raises if one has died
 
@@ -66,7 +68,7 @@ def start(
             program, packed = open_artifact(Path(settings.artifact).expanduser(), program_key(job), settings)
             tokenizer_entry, files = fetch_tokenizer(store, checkpoint, settings, packed), packed.files
         kind = checkpoint.tokenizer_kind
-        folder = checkpoint.tokenizer_folder if kind == MISTRAL else checkpoint.folder
+        folder = checkpoint.folder if kind == PLAIN else checkpoint.tokenizer_folder
         media = program.media and MediaOrigin(program.media, str(folder), kind)
         if announce:
             announce({name: tokenizer_entry.files[name] for name in tokenizing.FILES}, media)
@@ -79,7 +81,7 @@ def start(
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
     engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
     reader = PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len)
-    return Started(engine, reader, checkpoint, media, group.check if group else lambda: None)
+    return Started(engine, reader, checkpoint, program, media, group.check if group else lambda: None)
 
 
 def follow_unless_first(settings: Settings) -> None:

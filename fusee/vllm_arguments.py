@@ -51,6 +51,7 @@ ENGINE = Unimplemented(
             "max_num_partial_prefills",
             "max_parallel_loading_workers",
             "max_seq_len_to_capture",
+            "mm_encoder_attn_backend",
             "mm_encoder_tp_mode",
             "mm_processor_cache_gb",
             "mm_processor_cache_type",
@@ -72,6 +73,7 @@ ENGINE = Unimplemented(
             "data_parallel_size": (1,),
             "device": ("auto", "cuda"),
             "enable_lora": (False,),
+            "enable_mm_embeds": (False,),
             "kv_cache_dtype": ("auto",),
             "model_impl": ("auto", "vllm", "transformers"),
             "pipeline_parallel_size": (1,),
@@ -103,7 +105,6 @@ SERVER = Unimplemented(
     ),
     MappingProxyType(
         {
-            "chat_template_content_format": ("auto", "string"),
             "enable_log_outputs": (False,),
             "lora_modules": (),
             "response_role": ("assistant",),
@@ -160,8 +161,8 @@ CALL = Unimplemented(
     frozenset({"concurrency_limit", "priority"}),
     MappingProxyType(
         {
-            "chat_template_content_format": ("auto", "string"),
             "lora_request": (),
+            "mm_processor_kwargs": ({},),
             "tokenization_kwargs": ({},),
         }
     ),

@@ -15,7 +15,7 @@ MODELS = {
     "qwen2, tied and sharded": ("qwen2", dict(tie_word_embeddings=True, shard_size="100KB")),
     "qwen2 with windows": ("qwen2", WINDOWED),
     "yarn": ("qwen2", dict(rope_parameters=dict(rope_type="yarn", rope_theta=1e4, factor=4.0))),
-    "unfused operators": ("qwen3", dict(head_dim=16, hidden_act="mish")),
+    "unfused operators": ("cohere", dict(hidden_act="mish", use_qk_norm=True)),
 }
 
 

@@ -34,7 +34,7 @@ def test_outputs_have_vllms_fields(llm, capsys):
     assert (second.prompt, second.prompt_token_ids, int(second.request_id)) == (None, [5, 6], int(first.request_id) + 1)
     (output,) = first.outputs
     assert (output.index, len(output.token_ids), output.finish_reason, output.logprobs) == (0, 8, "length", None)
-    assert output.text == llm._reader.tokenizer.decode(output.token_ids) == "".join(llm.stream("hi", GREEDY))
+    assert output.text == llm.reader.tokenizer.decode(output.token_ids) == "".join(llm.stream("hi", GREEDY))
 
 
 def test_each_way_to_give_a_prompt_agrees(llm):
@@ -52,7 +52,7 @@ def test_logprobs_hold_the_sampled_token_and_the_likeliest(llm):
         ranked = sorted(position.values(), key=lambda each: -each.logprob)
         assert next(iter(position)) == token and len(position) == 3 + (position[token].rank > 3)
         assert [each.rank for each in ranked[:3]] == [1, 2, 3] and ranked[0].logprob < 0
-        assert position[token].decoded_token == llm._reader.tokenizer.decode([token], skip_special_tokens=False)
+        assert position[token].decoded_token == llm.reader.tokenizer.decode([token], skip_special_tokens=False)
     total = sum(position[token].logprob for token, position in zip(three.token_ids, three.logprobs, strict=True))
     assert three.cumulative_logprob == pytest.approx(total) == none.cumulative_logprob
 
@@ -78,7 +78,7 @@ def test_an_end_token_stops_the_request_and_is_not_in_the_text(llm, tiny_llama, 
         (output,) = ending.generate("hi", SamplingParams(temperature=0), use_tqdm=False)[0].outputs
         assert output.token_ids == free[: free.index(free[3]) + 1] and tokens(ending, "hi") == [free]
         assert (output.finish_reason, output.stop_reason) == ("stop", free[3])
-        assert output.text == llm._reader.tokenizer.decode(output.token_ids[:-1])
+        assert output.text == llm.reader.tokenizer.decode(output.token_ids[:-1])
         assert output.text == "".join(ending.stream("hi", SamplingParams(temperature=0)))
 
 

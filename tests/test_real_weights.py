@@ -22,7 +22,7 @@ def reference():
 
 
 def encoded(llm):
-    return llm._reader.tokenizer.encode(PROMPTS, add_special_tokens=True)
+    return llm.reader.tokenizer.encode(PROMPTS, add_special_tokens=True)
 
 
 def test_fp32_alone_in_a_batch_and_after_prefix_hits(reference, on_cpu):

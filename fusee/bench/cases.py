@@ -12,6 +12,7 @@ from fusee.bench.naming import describe
 from fusee.bench.programs import bucket_for
 from fusee.errors import EngineError
 from fusee.kernels.attention import Attention
+from fusee.kernels.experts import Experts
 from fusee.kernels.feed import Feed
 from fusee.kernels.linear import Linear
 from fusee.kernels.sample import Sample
@@ -67,6 +68,8 @@ class Case:
         output, operation = self.statement
         if isinstance(operation, Attention):
             return _plain_attention, self._heads(operation)
+        if isinstance(operation, Experts):  # its reference reads the routes on the host, which no graph can
+            return None, []
         if isinstance(operation, Sample):
             return (lambda logits: logits.argmax(-1)), [(each[operation.logits.name],) for each in self.copies]
         return (lambda each: operation.reference(self._step(each)).to(output.dtype)), [(each,) for each in self.copies]

@@ -7,6 +7,7 @@ import torch
 
 from fusee.compiler.build import build_kernels
 from fusee.kernels.attention import Attention
+from fusee.kernels.experts import Experts
 from fusee.kernels.instructions import Bucket
 from fusee.kernels.linear import Linear
 from fusee.kernels.rowwise import Rowwise
@@ -66,6 +67,11 @@ def work_of(statement: Statement, testbed: Testbed) -> Work:
     )
     if isinstance(operation, Linear):
         return Work(moved, 2 * output.rows(sizes) * math.prod(operation.shape))
+    if isinstance(operation, Experts):  # of which random routes leave some unread
+        weights, choices = operation.first.bytes({}) + operation.second.bytes({}), operation.routes.width // 2
+        unread = (1 - choices / operation.experts) ** sizes[TOKENS]
+        flops = 2 * sizes[TOKENS] * choices * weights / operation.first.dtype.itemsize / operation.experts
+        return Work(moved - unread * weights, flops)
     if isinstance(operation, Attention):
         cache, rows = operation.cache, sizes[TOKENS]
         keys = min(testbed.context, cache.window or testbed.context)

@@ -22,7 +22,7 @@ def describe(statement: Statement) -> str:
     if isinstance(operation, Attention):
         page, window = operation.cache.page, operation.cache.window
         heads = f"{operation.queries.width // page.head_size}/{page.heads}x{page.head_size}"
-        return f"attention {heads}" + (f" window {window}" if window else "")
+        return f"{'cross-' * operation.cache.cross}attention {heads}" + (f" window {window}" if window else "")
     if isinstance(operation, Rowwise):
         pointwise = [operation.expression.kind] if operation.expression != VALUE else []
         return f"rowwise {'+'.join([*_stages(operation), *pointwise]) or 'cast'} {statement.output.width}"

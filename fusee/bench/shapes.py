@@ -77,6 +77,34 @@ CONFIGS: Mapping[str, dict[str, Any]] = {
         tie_word_embeddings=False,
         rope_scaling=dict(LLAMA3_ROPE, factor=8.0),
     ),
+    "qwen3-0.6b": dict(
+        QWEN2,
+        architectures=["Qwen3ForCausalLM"],
+        model_type="qwen3",
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151936,
+        tie_word_embeddings=True,
+    ),
+    "gemma-3-1b": dict(
+        QWEN2,
+        architectures=["Gemma3ForCausalLM"],
+        model_type="gemma3_text",
+        hidden_size=1152,
+        intermediate_size=6912,
+        num_hidden_layers=26,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=256,
+        sliding_window=512,
+        sliding_window_pattern=6,
+        vocab_size=262144,
+        tie_word_embeddings=True,
+    ),
     "qwen2.5-7b": QWEN_7B,
     "qwen2.5-7b-awq": dict(QWEN_7B, torch_dtype="float16", quantization_config=AWQ),
     # Qwen3-30B-A3B cut to 12 of its 48 layers, so that it is written and loaded in seconds
@@ -165,9 +193,13 @@ def random_weights(config: dict[str, Any], device: str) -> dict[str, torch.Tenso
             if config["model_type"] == "qwen2":
                 normal(f"{layer}.self_attn.{name}_proj.bias", outputs)
         linear(f"{layer}.self_attn.o_proj", hidden, q)
-        if config["model_type"] == "qwen3_moe":
+        if config["model_type"] in ("qwen3", "qwen3_moe", "gemma3_text"):
             normal(f"{layer}.self_attn.q_norm.weight", head, mean=1.0)
             normal(f"{layer}.self_attn.k_norm.weight", head, mean=1.0)
+        if config["model_type"] == "gemma3_text":
+            normal(f"{layer}.pre_feedforward_layernorm.weight", hidden)
+            normal(f"{layer}.post_feedforward_layernorm.weight", hidden)
+        if config["model_type"] == "qwen3_moe":
             linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
             for expert in range(config["num_experts"]):
                 mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])

@@ -18,6 +18,7 @@ from fusee.kernels.aten import Aten, Size
 from fusee.kernels.attention import Attention, AttentionForm, AttentionTile
 from fusee.kernels.collectives import AllGather, AllReduce
 from fusee.kernels.epilogue import Epilogue, EpilogueForm
+from fusee.kernels.experts import ExpertForm, Experts
 from fusee.kernels.expression import Expression
 from fusee.kernels.feed import Feed
 from fusee.kernels.instructions import Call, Kernel, Launch, Product, Target
@@ -27,23 +28,26 @@ from fusee.kernels.linear_tiles import MatrixTile, VectorTile
 from fusee.kernels.merge_media import MergeMedia
 from fusee.kernels.packed import Packing
 from fusee.kernels.rotary import Angles, Rotary
+from fusee.kernels.routing import Route
 from fusee.kernels.rowwise import RowForm, Rowwise
 from fusee.kernels.sample import Sample
 from fusee.kernels.shape_logits import ShapeLogits
+from fusee.kernels.split_heads import HeadNorm, HeadsForm, SplitHeads
 from fusee.kernels.splits import Split
 from fusee.kernels.values import Value
 from fusee.program.program import Binary, BodyBucket, Plan, Program, Statement
-from fusee.program.recipes import Concatenated, Constant, Packed, Paired, Places, Quantized, Share, Stored
+from fusee.program.recipes import Concatenated, Constant, Packed, Paired, Places, Quantized, Repeated, Share, Stored
 
 CLASSES: Mapping[str, Any] = MappingProxyType(
     {
         each.__name__: each
         for group in (
             (AllGather, AllReduce, Aten, Attention, Feed, Linear, MergeMedia, Rotary, Rowwise, Sample, ShapeLogits),
+            (ExpertForm, Experts, HeadNorm, HeadsForm, Route, SplitHeads),
             (Angles, Epilogue, Expression, LayerCache, MediaForm, Packing, Size, Split, Value),
             (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, VectorTile),
             (Binary, BodyBucket, Call, Kernel, Launch, Plan, Product, Program, Statement, Target),
-            (Concatenated, Constant, Packed, Paired, Places, Quantized, Share, Stored),
+            (Concatenated, Constant, Packed, Paired, Places, Quantized, Repeated, Share, Stored),
         )
         for each in group
     }

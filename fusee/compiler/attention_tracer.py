@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ from fusee.kernels.traced import CROSS_MASK, TRACED_ATTENTION, TRACED_CROSS_ATTE
 
 NAME = "fusee"
 # Causality and the window are read from the mask, which is what transformers' reference attention obeys.
-IRRELEVANT_ARGUMENTS = frozenset({"sliding_window", "position_ids", "use_cache", "output_attentions", "is_causal"})
+IRRELEVANT_ARGUMENTS = frozenset(
+    {"is_causal", "logits_to_keep", "position_ids", "return_dict", "sliding_window", "use_cache"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
+)
+MEANINGS = MappingProxyType({"s_aux": "attention sinks"})
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,19 @@ class AttentionTracer:
         attention_mask: Any,
         dropout: float = 0.0,
         scaling: float | None = None,
+        softcap: float | None = None,
         **others: Any,
     ) -> tuple[torch.Tensor, None]:
-        unknown = ", ".join(sorted(name for name in others.keys() - IRRELEVANT_ARGUMENTS if others[name] is not None))
+        given = sorted(name for name in others.keys() - IRRELEVANT_ARGUMENTS if others[name] is not None)
+        unknown = ", ".join(MEANINGS.get(name, name) for name in given)
         if unknown or dropout:
             raise UnsupportedModelError(f"This model's attention takes {unknown or 'dropout'}, and fusee's does not.")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        if attention_mask is CROSS_MASK:  # the encoder makes these keys and values, so their products go unused
+        if (
+            attention_mask is CROSS_MASK and not softcap
+        ):  # the encoder makes these keys and values, so their products go unused
             return TRACED_CROSS_ATTENTION(query, key.shape[1], float(scale)), None
         if not isinstance(attention_mask, Mask):
             raise UnsupportedModelError("This model builds its own attention mask, which fusee cannot read.")
         self._used.add(attention_mask)
-        return TRACED_ATTENTION(query, key, value, float(scale), attention_mask.window), None
+        return TRACED_ATTENTION(query, key, value, float(scale), attention_mask.window, softcap), None

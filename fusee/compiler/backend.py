@@ -15,12 +15,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusee.compiler.backend_product import fused_product
 from fusee.compiler.lower import lower_operation
-from fusee.compiler.verify import mutates
 from fusee.kernels.linear import Linear
 from fusee.kernels.rowwise import Rowwise
 from fusee.kernels.values import Step, Value
 from fusee.passes.fuse_products import fuse_epilogues, fuse_prologues
-from fusee.passes.graph import fused, value_of
+from fusee.passes.graph import fused, mutates, value_of
 from fusee.passes.merge_rowwise import merge_rowwise
 from fusee.passes.patterns import aten
 from fusee.passes.raise_linear import raise_linear

@@ -18,10 +18,12 @@ class Traced(NamedTuple):
 class Lineage:
     def __init__(self, graph: fx.Graph) -> None:
         """From the graph as it was traced."""
-        calls = [node for node in graph.nodes if "value" in node.meta and node.op == "call_function"]
+        calls = [node for node in graph.nodes if "size" not in node.meta and node.op == "call_function"]
         self.traced = {
             node.name: Traced(
-                str(node.target).split(".")[1], node.meta["module"], tuple(map(str, node.all_input_nodes))
+                getattr(node.target, "__name__", "").partition(".")[0],
+                node.meta["module"],
+                tuple(map(str, node.all_input_nodes)),
             )
             for node in calls
             if node.target is not fused

@@ -14,6 +14,7 @@ from fusee.kernels.values import SAMPLES, values_in
 from fusee.passes.graph import fused, is_weight, value_of
 from fusee.program.job import Job
 from fusee.program.program import Program, Statement
+from fusee.program.recipes import Constant
 
 
 def lower(trace: Trace, job: Job) -> Program:
@@ -36,7 +37,9 @@ def lower(trace: Trace, job: Job) -> Program:
         tail=tuple(tail),
         logits=logits,
         weights=weights | trace.model.encoder_weights,
-        constants=trace.model.constants,
+        constants={
+            each.name: trace.model.constants[each.name] for each in weights.values() if isinstance(each, Constant)
+        },
         caches=tuple(operation.cache for _, operation in body if isinstance(operation, Attention)),
         max_model_len=trace.model.max_model_len,
         max_sequences=job.max_sequences,
@@ -56,4 +59,4 @@ def lower_operation(node: fx.Node, device: torch.device) -> Any:
 
     if node.target is fused:
         return plain(node.args[0])
-    return Aten(str(node.target), plain(node.args), plain(list(node.kwargs.items())))
+    return Aten(str(node.target), plain(node.args), plain(list(node.kwargs.items())), node.meta.get("result"))

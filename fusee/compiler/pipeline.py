@@ -13,7 +13,7 @@ from fusee.compiler.lineage import Lineage
 from fusee.compiler.lower import lower
 from fusee.compiler.plan import plan_program
 from fusee.compiler.trace import trace
-from fusee.compiler.verify import refuse_mutation, verify
+from fusee.compiler.verify import verify
 from fusee.passes.order import enabled_passes
 from fusee.program.job import Job
 from fusee.program.program import Program
@@ -66,7 +66,6 @@ def optimize(job: Job, progress: bool = False, observe: Callable[[fx.Graph], obj
     with compilation.stage("trace"):
         traced = trace(job)
     with compilation.stage("passes"):
-        refuse_mutation(traced.graph)
         compilation.lineage = Lineage(traced.graph)
         observe(traced.graph)
         for name, rewrite in passes:

@@ -22,7 +22,8 @@ def show(item: Any) -> str:
     if isinstance(item, Aten):
         return _call(item.name, item.arguments, dict(item.keywords))
     if dataclasses.is_dataclass(item):
-        return _call(type(item).__name__, (), vars(item))
+        usual = {each.name: each.default for each in dataclasses.fields(item)}
+        return _call(type(item).__name__, (), {name: each for name, each in vars(item).items() if each != usual[name]})
     if hasattr(item, "_fields"):
         defaults = item._field_defaults
         fields = {name: each for name, each in item._asdict().items() if name not in defaults or each != defaults[name]}

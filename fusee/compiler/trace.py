@@ -1,5 +1,6 @@
 """Trace transformers' module into one FX graph, from the fed tokens to the sampled ones."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from fusee.compiler import attention_tracer
+from fusee.compiler.experts_tracer import ExpertsTracer
 from fusee.errors import FuseeError, UnsupportedModelError, summary
 from fusee.kernels.feed import Feed
 from fusee.kernels.merge_media import MergeMedia
@@ -16,14 +18,17 @@ from fusee.kernels.shape_logits import EXTRA_COLUMNS, ShapeLogits
 from fusee.kernels.step_inputs import FED_TOKENS, MEDIA_PICKS, POSITIONS, SAMPLE_ROWS, SAMPLED
 from fusee.kernels.traced import TRACED_MERGE
 from fusee.kernels.values import SAMPLES, TOKENS, Value
-from fusee.models.module import Model, build_model
+from fusee.models.module import OWN_ATTENTION, Model, build_model
 from fusee.passes.graph import fused, replace, value_of
 from fusee.program.job import Job
 from fusee.program.recipes import Constant
 
 
 class Trace(NamedTuple):
-    """In the graph a tensor's node has meta["value"], a weight's also meta["recipe"], and a size's meta["size"]."""
+    """In the graph a tensor's node has meta["value"], a weight's also meta["recipe"], and a size's meta["size"].
+
+    A constant with one element has it as meta["number"].
+    """
 
     graph: fx.Graph
     model: Model
@@ -51,11 +56,12 @@ class PackedModel(torch.nn.Module):
 
 
 def trace(job: Job) -> Trace:
-    attention = attention_tracer.AttentionTracer()
+    attention, experts = attention_tracer.AttentionTracer(), ExpertsTracer(attention_tracer.NAME)
     model = build_model(job, attention_tracer.NAME)
     examples = tuple(torch.zeros(shape, dtype=torch.int32, device="meta") for shape in (*[(1, 7)] * 3, (3,)))
     tokens, samples = Dim(TOKENS, min=1), Dim(SAMPLES, min=1)
     try:
+        experts.read(model.module)
         with torch.no_grad():
             shapes = (*[{1: tokens}] * 3, {0: samples})
             exported = torch.export.export(PackedModel(model), examples, dynamic_shapes=shapes, strict=False)
@@ -63,6 +69,8 @@ def trace(job: Job) -> Trace:
     except FuseeError:
         raise
     except Exception as error:  # the model's own code may fail in any way
+        if re.search(rf"\b{attention_tracer.Mask.__name__}\b", summary(error)):
+            raise UnsupportedModelError(OWN_ATTENTION) from error
         raise UnsupportedModelError(f"Cannot trace {type(model.module).__name__}: {summary(error)}") from error
     return Trace(_label(exported, model), model)
 
@@ -103,6 +111,8 @@ def _label(exported: ExportedProgram, model: Model) -> fx.Graph:
             copy.meta["recipe"] = model.recipes.get(target.removeprefix("model."))
             if isinstance(constant := exported.constants.get(target), torch.Tensor) and not constant.is_meta:
                 model.constants[target], copy.meta["recipe"] = constant, Constant(target)
+            if isinstance(recipe := copy.meta["recipe"], Constant) and model.constants[recipe.name].numel() == 1:
+                copy.meta["number"] = model.constants[recipe.name].item()
     logits = copies[output.args[0][0]]
     shaped = Value("shaped_logits", (SAMPLES, value_of(logits).width + EXTRA_COLUMNS), torch.float32)
     graph.output(append(Sample(logits, append(ShapeLogits(logits), shaped)), SAMPLED))

@@ -13,38 +13,31 @@ from torch import fx
 
 from fusee.errors import UnsupportedModelError
 from fusee.kernels.step_inputs import SAMPLE_ROWS
-from fusee.kernels.traced import TRACED_ATTENTION
 from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.passes.graph import fused, is_rows, is_weight, value_of
 
 # These move or copy the token axis as a whole.
 REARRANGING = frozenset(
     {"to", "_to_copy", "type_as", "clone", "contiguous", "transpose", "permute", "unsqueeze", "expand", "stack"}
+    | {"zeros_like", "ones_like", "full_like"}
 )
 RESHAPING = frozenset({"view", "reshape", "flatten", "unflatten"})
 # These work along the axes in their `dim` argument.
-ALONG_AXES = frozenset({"slice", "select", "cat", "mean", "sum", "amax", "var", "softmax", "log_softmax", "cumsum"})
+ALONG_AXES = frozenset(
+    {"slice", "select", "cat", "gather", "scatter", "repeat_interleave", "topk", "sort", "cumsum", "squeeze"}
+    | {"mean", "sum", "amax", "max", "argmax", "var", "linalg_vector_norm", "softmax", "log_softmax"}
+)
 # These work along the last axes of one argument: (its place, the number of axes or the argument that lists them).
 ALONG_LAST_AXES: MappingProxyType[str, tuple[int, int | str]] = MappingProxyType(
     {
         "linear": (0, 1),
+        "matmul": (0, 1),
         "addmm": (1, 1),
         "embedding": (1, 0),
         "layer_norm": (0, "normalized_shape"),
         "rms_norm": (0, "normalized_shape"),
     }
 )
-
-
-def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def refuse_mutation(graph: fx.Graph) -> None:
-    """Before the passes, which take every call to be pure."""
-    for node in graph.nodes:
-        if mutates(node):
-            raise UnsupportedModelError(f"This model changes a tensor in place with {node.target}.")
 
 
 def verify(graph: fx.Graph) -> None:
@@ -55,7 +48,7 @@ def verify(graph: fx.Graph) -> None:
             continue
         if "value" not in node.meta or not (node.target is fused or isinstance(node.target, torch._ops.OpOverload)):
             raise UnsupportedModelError(f"This model calls {node.target}, which fusee cannot compile.")
-        if len(_open_axes(node)) > 1 or not (node.target in (fused, TRACED_ATTENTION) or _is_row_by_row(node)):
+        if len(_open_axes(node)) > 1 or not (node.target is fused or _is_row_by_row(node)):
             raise UnsupportedModelError(
                 f"This model calls {node.target} in a way that may mix tokens outside attention. "
                 "fusee packs many requests along the token axis, so it cannot run that correctly."
@@ -72,7 +65,7 @@ def _is_row_by_row(node: Any) -> bool:
     operator = node.target
     name = operator._schema.name.removeprefix("aten::")
     sizes = [each for each in node.all_input_nodes if "value" not in each.meta]
-    packed = [each for each in node.all_input_nodes if "value" in each.meta and _open_axes(each)]
+    packed = [*filter(_open_axes, _tensors(node))]
     if torch.Tag.nondeterministic_seeded in operator.tags or (sizes and name not in (*RESHAPING, "expand")):
         return False
     if not packed:  # a function of the weights alone, perhaps repeated for every token
@@ -87,14 +80,21 @@ def _is_row_by_row(node: Any) -> bool:
     if name in RESHAPING:
         return _leading_elements(node) == _leading_elements(packed[0])
     if name in ALONG_AXES:
-        axes = arguments["dim"] if isinstance(arguments["dim"], list | tuple) else [arguments["dim"]]
-        rank = len(value_of(packed[0]).shape)
-        return all(axis is not None and axis % rank - rank not in _open_axes(packed[0]) for axis in axes)
+        given, rank = arguments.get("dim"), len(value_of(packed[0]).shape)
+        axes = given if isinstance(given, list | tuple) and given else [given]
+        aligned = all(_open_axes(each) == _open_axes(packed[0]) for each in packed) and packed == _tensors(node)
+        return aligned and all(
+            isinstance(axis, int) and axis % rank - rank not in _open_axes(packed[0]) for axis in axes
+        )
     if name in ALONG_LAST_AXES:
         place, count = ALONG_LAST_AXES[name]
         count = len(arguments[count]) if isinstance(count, str) else count
         return packed == [node.args[place]] and _open_axes(packed[0])[0] < -count
     return name in REARRANGING or torch.Tag.pointwise in operator.tags
+
+
+def _tensors(node: fx.Node) -> list[fx.Node]:
+    return [each for each in node.all_input_nodes if "value" in each.meta]
 
 
 def _leading_elements(node: fx.Node) -> int:

@@ -9,6 +9,7 @@ from fusee.errors import RequestError
 from fusee.inputs.media_files import Encoded, opened
 
 LEAST_RATE, MOST_RATE, MOST_CHANNELS = 1000, 384_000, 8
+COUNTED_SECONDS = 60  # more than any model takes, and what a file counts as if its header has no length
 
 
 def read_audio(source: object, rate: int, shortest: float, longest: float) -> np.ndarray:
@@ -16,7 +17,7 @@ def read_audio(source: object, rate: int, shortest: float, longest: float) -> np
     if isinstance(source, Encoded):
         samples, own_rate = _decode(source, longest)
     else:
-        given, own_rate = source if isinstance(source, tuple) and len(source) == 2 else (source, rate)
+        given, own_rate = source if isinstance(source, tuple | list) and len(source) == 2 else (source, rate)
         samples = _as_frames(given)
         _check_layout(own_rate, samples.shape[1])
     if not shortest <= (seconds := len(samples) / own_rate) <= longest:
@@ -30,6 +31,19 @@ def read_audio(source: object, rate: int, shortest: float, longest: float) -> np
 
     resampled: np.ndarray = soxr.resample(mono, own_rate, rate)
     return resampled
+
+
+def count_samples(source: object) -> int:
+    """That decoding could make, by the header. A file that will be refused counts as none."""
+    if not isinstance(source, Encoded):
+        return 0
+    import soundfile
+
+    try:
+        facts = soundfile.info(opened(source))
+    except (soundfile.LibsndfileError, RequestError):
+        return 0
+    return int(min(facts.frames, COUNTED_SECONDS * facts.samplerate) * facts.channels)
 
 
 def _decode(source: Encoded, longest: float) -> tuple[np.ndarray, int]:

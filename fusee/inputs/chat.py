@@ -7,14 +7,14 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jinja2.ext
 import jinja2.sandbox
 
-from fusee.config import PLAIN
+from fusee.config import CONTENT_FORMATS, MISTRAL, PLAIN
 from fusee.errors import RequestError, SettingsError, summary
-from fusee.inputs.media_parts import media_part
+from fusee.inputs.media_parts import Part, media_part
 from fusee.inputs.tokenizer import Tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -33,49 +33,68 @@ class GenerationBlocks(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class Rendered(NamedTuple):
+    text: str
+    parts: list[Part]  # its images and clips
+    tokens: list[int] | None = None  # if those are not simply the text's
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As a prompt, less its media."""
+        return {"prompt": self.text, "prompt_token_ids": self.tokens}
+
+
 def render_chat(
-    tokenizer: Tokenizer, conversation: Conversation, template: str | None, marker: str = "", /, **options: Any
-) -> str:
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    template: str | None,
+    marker: str = "",
+    content_format: str = "auto",
+    /,
+    **options: Any,
+) -> Rendered:
     """`options` are those of transformers' `apply_chat_template`, and any variable that the template reads.
 
-    `marker` is written for an image or a clip if the template itself knows only text.
+    `marker` is written for an image or a clip if the template is given only text.
     """
-    named = tokenizer.chat_templates
+    named, is_mistrals = tokenizer.chat_templates, template is None and tokenizer.kind == MISTRAL
     if template is None:
         template = named.get("tool_use" if options.get("tools") and "tool_use" in named else "default")
     if template is None:
         raise RequestError("This model has no chat template. Give one (chat_template), or send a plain prompt.")
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError("A conversation must be a list of at least one message.")
-    template = named.get(template, template)
-    messages, continues = (
-        [_plain(each, template) for each in conversation],
-        options.pop("continue_final_message", False),
-    )
+    if content_format not in CONTENT_FORMATS:
+        raise RequestError(
+            f"chat_template_content_format must be one of {CONTENT_FORMATS}, not {content_format!r:.60}."
+        )
+    template, continues = named.get(template, template), options.pop("continue_final_message", False)
     if continues and options.get("add_generation_prompt"):
         raise RequestError("continue_final_message needs add_generation_prompt=False.")
+    messages = [_plain(each, template) for each in conversation]
+    media = [part for message in messages for part in message["content"] if isinstance(part, Part)]
+    if is_mistrals:
+        tokens = tokenizer.mistral_chat.encode(messages, options.get("tools"), continues)
+        return Rendered(tokenizer.decode(tokens, skip_special_tokens=False), media, tokens)
     if continues:
         parts = messages[-1]["content"]
         parts.append(parts.pop() + CUT if parts and isinstance(parts[-1], str) else CUT)
-    takes_text, takes_parts = _forms(template) if marker or tokenizer.kind != PLAIN else (True, False)
+    forms = content_format != "openai", content_format == "openai"
+    if content_format == "auto" and (marker or tokenizer.kind != PLAIN):
+        forms = _forms(template)
     for message in messages:
-        parts = message["content"]
-        is_one_text = len(parts) <= 1 and all(isinstance(each, str) for each in parts)
-        if takes_parts and not (takes_text and is_one_text):
-            message["content"] = [_text_part(each) if isinstance(each, str) else each for each in parts]
-        else:  # a template for text would print a list of parts as Python
-            message["content"] = "\n".join(each if isinstance(each, str) else marker for each in parts)
+        message["content"] = _content(message, marker, *forms)
     variables = {**tokenizer.special_tokens, "tools": None, "documents": None, **options, "messages": messages}
     try:
         text = _compiled(template).render(variables)
     except Exception as error:  # a template is a program, and may fail in any way
         raise RequestError(f"The chat template refused the conversation: {summary(error)}") from error
     if not continues:
-        return text
+        return Rendered(text, media)
     kept, found, rest = text.rpartition(CUT.rstrip())
     if not found:
         raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
-    return kept if rest.startswith(" ") else kept.rstrip()
+    return Rendered(kept if rest.startswith(" ") else kept.rstrip(), media)
 
 
 def check_template(template: str) -> None:
@@ -110,11 +129,23 @@ def _forms(template: str) -> tuple[bool, bool]:
             return False
         return PROBE in text and repr(PROBE) not in text
 
-    return writes(PROBE), writes([_text_part(PROBE)])
+    return writes(PROBE), writes([_listed(PROBE)])
 
 
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text, "content": text}  # Pixtral's first template reads the latter
+def _content(message: Mapping[str, Any], marker: str, takes_text: bool, takes_parts: bool) -> Any:
+    """A template prints a list as Python where it expects text, and many expect parts only from the user."""
+    parts = message["content"]
+    is_text = all(isinstance(each, str) for each in parts) and (len(parts) <= 1 or message["role"] != "user")
+    if takes_parts and not (takes_text and is_text):
+        return [*map(_listed, parts)]
+    return "\n".join(each if isinstance(each, str) else marker for each in parts)
+
+
+def _listed(part: str | Part) -> dict[str, str]:
+    """With the further keys that the first templates of Pixtral and Qwen2-Audio read."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part, "content": part}
+    return {"type": part.modality, part.modality: ""}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -141,14 +172,14 @@ def _plain(message: Any, template: str) -> dict[str, Any]:
     return plain
 
 
-def _part(part: Any) -> str | dict[str, str]:
+def _part(part: Any) -> str | Part:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
     if media := media_part(part):
-        return {"type": media.modality}
+        return media
     raise RequestError(f"A message's content must be text, images or audio, not {part!r:.60}.")
 
 

@@ -1,5 +1,7 @@
 """An image as a viewer shows it: upright, in 8-bit RGB, on white."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -26,6 +28,15 @@ def read_image(source: object) -> Image.Image:
         raise RequestError(f"The file is not an image in one of the formats {', '.join(FORMATS)}.") from None
     except Exception as error:  # the decoders raise anything from SyntaxError to struct.error
         raise RequestError(f"The image cannot be decoded: {summary(error)}") from error
+
+
+def count_pixels(source: object) -> int:
+    """From the header. An image that will be refused counts as none."""
+    try:
+        pixels = math.prod(_open(source).size)
+    except Exception:
+        return 0
+    return pixels * (pixels <= MOST_PIXELS)
 
 
 def _open(source: object) -> Image.Image:

@@ -4,12 +4,16 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusee.errors import RequestError
+from fusee.errors import RequestError, too_long
+from fusee.inputs.audio import count_samples
 from fusee.inputs.media_items import FOREVER, EncoderInput, Item, MediaForm
+
+MOST_DECODED = 2**30  # pixels or samples in one prompt. Small files can hold very many.
 
 
 class Prepared(NamedTuple):
@@ -25,6 +29,14 @@ def prepared(tokens: Sequence[int], given: EncoderInput) -> Prepared:
     digest = hashlib.sha256(repr((given.bits.shape, given.rows, given.facts)).encode())
     digest.update(given.bits.data)
     return Prepared(np.array(tokens, np.int32), given, digest.digest())
+
+
+def as_list(modality: str, given: Any) -> list[object]:
+    """One item, or several."""
+    if not isinstance(given, list | tuple):
+        is_stack = modality == "image" and getattr(given, "ndim", 0) == 4
+        return list(given) if is_stack else [] if given is None else [given]
+    return [given] if given and isinstance(given[-1], Real) else list(given)  # samples, perhaps with their rate
 
 
 def shared(prepare: Prepare) -> Prepare:
@@ -58,7 +70,37 @@ class MediaReader(NamedTuple):
         if (marks := int((tokens == self.form.placeholder).sum())) < items or (marks and not items):
             raise self._miscounted(name, marks, items)
 
-    def place(self, name: str, tokens: np.ndarray, given: Sequence[Prepared]) -> tuple[np.ndarray, tuple[Item, ...]]:
+    def read(
+        self, name: str, tokens: np.ndarray, most: int, sources: Sequence[object], options: Any, prepare: Prepare
+    ) -> tuple[np.ndarray, tuple[Item, ...], int]:
+        """The prompt's tokens, its items, and the length that it can reach. `most` is max_model_len."""
+        self._check_decoded(name, sources)
+        given, length, longest = list[Prepared](), 0, most
+        for source in sources:  # one by one, so that too many are refused before they take the memory
+            try:
+                given.append(prepare(source, options))
+            except RequestError as error:
+                raise RequestError(f"{name}, {self.form.modality} {len(given)}: {error}") from error
+            length, longest = length + len(given[-1].tokens), self.longest_beside([each.input.rows for each in given])
+            self._check_length(name, length, len(given), most, longest)
+        tokens, items = self._place(name, tokens, given)
+        self._check_length(name, len(tokens), len(given), most, longest)
+        return tokens, items, longest
+
+    def _check_decoded(self, name: str, sources: Sequence[object]) -> None:
+        from fusee.inputs.images import count_pixels
+
+        count, unit = (count_pixels, "pixels") if self.form.modality == "image" else (count_samples, "samples")
+        if (total := sum(map(count, sources))) > MOST_DECODED:
+            raise RequestError(f"{name} has {total} {unit} in its items, and the limit is {MOST_DECODED}.")
+
+    def _check_length(self, name: str, length: int, items: int, most: int, longest: int) -> None:
+        if length >= most:
+            raise too_long(name, f"{length} tokens with {items} of its items", most)
+        if length >= longest:
+            raise RequestError(f"{name} and {items} of its items take more KV cache than a request can have.")
+
+    def _place(self, name: str, tokens: np.ndarray, given: Sequence[Prepared]) -> tuple[np.ndarray, tuple[Item, ...]]:
         """The tokens have one placeholder for each item, or all that a processor would put for them."""
         marks = np.flatnonzero(tokens == self.form.placeholder)
         if len(marks) == len(given) and self._starts(tokens, given) is None:

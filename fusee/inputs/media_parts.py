@@ -3,7 +3,7 @@
 import base64
 import binascii
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -36,12 +36,6 @@ def media_part(part: Any) -> Part | None:
             return Part(modality, url)
     named = (name for name in ("image_pil", "image", "audio") if part.get(name) is not None)
     return next((Part(name.removesuffix("_pil"), part[name]) for name in named), None)
-
-
-def media_parts(conversation: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
-    """Of a conversation that its template has accepted."""
-    contents = (message.get("content") for message in conversation)
-    return filter(None, (media_part(part) for each in contents if isinstance(each, list | tuple) for part in each))
 
 
 def web_addresses(parts: Sequence[Part]) -> list[str]:

@@ -3,17 +3,16 @@
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusee.config import Settings
-from fusee.errors import RequestError
-from fusee.inputs.media import MediaReader, Prepare, Prepared, shared
+from fusee.errors import RequestError, too_long
+from fusee.inputs.chat import Conversation, Rendered, render_chat
+from fusee.inputs.media import MediaReader, Prepare, as_list, shared
 from fusee.inputs.media_items import Item, MediaForm
-from fusee.inputs.media_parts import Part
 from fusee.inputs.tokenizer import Tokenizer
 
 PromptType: TypeAlias = str | Mapping[str, Any] | Sequence[int]
@@ -40,10 +39,6 @@ class PromptReader(NamedTuple):
     vocabulary: int
     max_model_len: int
     media: MediaReader | None = None
-
-    @property
-    def marker(self) -> str:
-        return self.media.marker if self.media else ""
 
     def read(
         self, prompts: Sequence[PromptType], add_special_tokens: bool = True, keep: slice = slice(None)
@@ -80,12 +75,13 @@ class PromptReader(NamedTuple):
             media=MediaReader(form, marker, settings.most_items(form.modality), prepare, longest_beside)
         )
 
-    def checked_parts(self, parts: Iterable[Part]) -> list[Part]:
-        """Before any is fetched."""
-        listed = list(parts)
-        for modality, count in Counter(each.modality for each in listed).items():
+    def render(self, conversation: Conversation, template: str | None, form: str, variables: Any) -> Rendered:
+        """Too many items are refused here, before any is fetched."""
+        marker = self.media.marker if self.media else ""
+        rendered = render_chat(self.tokenizer, conversation, template, marker, form, **variables)
+        for modality, count in Counter(each.modality for each in rendered.parts).items():
             self._check_count("The conversation", modality, count)
-        return listed
+        return rendered
 
     def _check_count(self, name: str, modality: str, count: int) -> None:
         if self.media is None:
@@ -95,42 +91,20 @@ class PromptReader(NamedTuple):
         self.media.check_count(name, modality, count)
 
     def _sources(self, name: str, prompt: Mapping[str, Any]) -> tuple[list[object], Mapping[str, Any]]:
-        data, options = (prompt.get(field) or {} for field in MEDIA_FIELDS[:2])
+        data, options = (dict[str, Any]() if prompt.get(field) is None else prompt[field] for field in MEDIA_FIELDS[:2])
         if not isinstance(data, Mapping) or not isinstance(options, Mapping):
             raise RequestError(f"{name} must have dicts as multi_modal_data and mm_processor_kwargs.")
         sources: list[object] = []
         for modality, given in data.items():
-            is_one_clip = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Real)
-            if (
-                listed := list(given)
-                if isinstance(given, list | tuple) and not is_one_clip
-                else [given] * (given is not None)
-            ):
+            if listed := as_list(modality, given):
                 self._check_count(name, modality, len(listed))
                 sources += listed
         return sources, options
 
-    def _with_media(
-        self, name: str, plain: Prompt, sources: Sequence[object], options: Mapping[str, Any], prepare: Any
-    ) -> Prompt:
+    def _with_media(self, name: str, plain: Prompt, *given: Any) -> Prompt:
         assert self.media is not None
-        given: list[Prepared] = []
-        for source in sources:  # one by one, so that too many are refused before they take the memory
-            try:
-                given.append(prepare(source, options))
-            except RequestError as error:
-                raise RequestError(f"{name}, {self.media.form.modality} {len(given)}: {error}") from error
-            if (length := sum(len(each.tokens) for each in given)) >= self.max_model_len:
-                raise too_long(name, f"{length} tokens in its first {len(given)} items", self.max_model_len)
-            if (longest := self.media.longest_beside([each.input.rows for each in given])) <= length:
-                break
-        else:
-            tokens, items = self.media.place(name, plain.tokens, given)
-            if len(tokens) >= self.max_model_len:
-                raise too_long(name, f"{len(tokens)} tokens with its media", self.max_model_len)
-            if len(tokens) < longest:
-                return plain._replace(tokens=tokens, media=items, longest=longest)
-        raise RequestError(f"{name} and its first {len(given)} items take more KV cache than a request can have.")
+        tokens, items, longest = self.media.read(name, plain.tokens, self.max_model_len, *given)
+        return plain._replace(tokens=tokens, media=items, longest=longest)
 
     def _unpack(self, name: str, prompt: PromptType, truncates: bool) -> tuple[Any, Any, bytes]:
         """The text and the token ids, of which one may be None; and the salt."""
@@ -180,11 +154,3 @@ class PromptReader(NamedTuple):
             if not 0 <= token < self.vocabulary:
                 raise RequestError(f"{name} has {token} in prompt_token_ids; the vocabulary has {self.vocabulary} ids.")
         return tokens.astype(np.int32)
-
-
-def too_long(name: str, size: str, most: int) -> RequestError:
-    """Clients that shorten a conversation and try again look for the words of the second sentence."""
-    return RequestError(
-        f"{name} is too long: it has {size}, and max_model_len is {most}. "
-        f"This model's maximum context length is {most} tokens, for the prompt and at least one token of output."
-    )

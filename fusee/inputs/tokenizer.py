@@ -8,14 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from fusee.config import MISTRAL, PLAIN, TEKKEN
 from fusee.errors import CheckpointError, RequestError, SettingsError, summary
 
-FILES = BACKEND, REST = "tokenizer.json", "tokenizer_rest.json"
+if TYPE_CHECKING:
+    from fusee.inputs.mistral_chat import MistralChat
+
+FILES = BACKEND, REST, OWN = "tokenizer.json", "tokenizer_rest.json", "tokenizer_tekken.json"
 # A byte-level vocabulary spells a visible byte as itself, and the others, in order, as the letters from U+0100 on.
 VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 BYTE_OF_LETTER = MappingProxyType(
@@ -31,6 +34,7 @@ class Tokenizer:
     special_tokens: Mapping[str, Any]  # "bos_token" and the like, which templates may use
     id_limit: int  # one past the greatest id. Ids may have gaps, so this is not the vocabulary's size.
     kind: str = PLAIN
+    tekken: bytes = b""  # the file, for Mistral's kind
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         try:
@@ -78,6 +82,12 @@ class Tokenizer:
         return tokens, self.decode(tokens, skip_special_tokens=False)
 
     @functools.cached_property
+    def mistral_chat(self) -> "MistralChat":
+        from fusee.inputs.mistral_chat import MistralChat
+
+        return MistralChat(self.tekken)
+
+    @functools.cached_property
     def special_ids(self) -> frozenset[int]:
         return frozenset(token for token, added in self.backend.get_added_tokens_decoder().items() if added.special)
 
@@ -95,13 +105,13 @@ def to_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         tokenizer.kind,
         tokenizer.backend.encode_special_tokens,
     ]
-    return {BACKEND: tokenizer.backend.to_str().encode(), REST: json.dumps(rest).encode()}
+    return {BACKEND: tokenizer.backend.to_str().encode(), REST: json.dumps(rest).encode(), OWN: tokenizer.tekken}
 
 
 def from_files(files: Mapping[str, bytes]) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_buffer(files[BACKEND])
     templates, special_tokens, id_limit, kind, backend.encode_special_tokens = json.loads(files[REST])
-    return Tokenizer(backend, templates, special_tokens, id_limit, kind)
+    return Tokenizer(backend, templates, special_tokens, id_limit, kind, files[OWN])
 
 
 def transformers_tokenizer(folder: Path, kind: str, trust_remote_code: bool) -> Any:
@@ -124,7 +134,7 @@ def transformers_tokenizer(folder: Path, kind: str, trust_remote_code: bool) -> 
 
 
 def _from_tekken(file: Path) -> Any:
-    """The same vocabulary in the library that streams and grammars use, and mistral-common's rules as a template."""
+    """The same vocabulary in the library that streams and grammars use."""
     from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
@@ -143,4 +153,5 @@ def load_tokenizer(folder: Path, kind: str, trust_remote_code: bool) -> Tokenize
     backend.no_padding()
     templates = resolved.chat_template or {}
     named = {"default": templates} if isinstance(templates, str) else templates
-    return Tokenizer(backend, named, resolved.special_tokens_map, max(backend.get_vocab().values()) + 1, kind)
+    limit, tekken = max(backend.get_vocab().values()) + 1, (folder / TEKKEN).read_bytes() if kind == MISTRAL else b""
+    return Tokenizer(backend, named, resolved.special_tokens_map, limit, kind, tekken)

@@ -21,6 +21,7 @@ class Aten(NamedTuple):
     name: str  # under torch.ops: "aten.softmax.int"
     arguments: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...]
+    result: int | None = None  # which, if it has several
 
     @property
     def operator(self) -> Any:
@@ -35,7 +36,8 @@ class Aten(NamedTuple):
             return step[argument] if isinstance(argument, Value) else argument
 
         keywords = {name: bind(argument) for name, argument in self.keywords}
-        result: torch.Tensor = self.operator(*bind(self.arguments), **keywords)
+        results = self.operator(*bind(self.arguments), **keywords)
+        result: torch.Tensor = results if self.result is None else results[self.result]
         return result.contiguous()
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:

@@ -25,6 +25,7 @@ class AttentionForm:
     window: int  # 0 for none
     groups: int
     cross: bool
+    cap: float  # in base 2 as well; 0 for none
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,12 @@ class Attention(NamedTuple):
     scale: float
     keys: Operand | None = None  # with `values`: what is still to be written to the cache
     values: Operand | None = None
+    cap: float | None = None  # scores become cap * tanh(score / cap)
 
     def reference(self, step: Step) -> torch.Tensor:
         if self.keys is not None and self.values is not None:
             self.cache.write(step, torch.cat((step[self.keys], step[self.values]), -1))
-        return attend_tiles(step, step[self.queries], self.cache, self.scale)
+        return attend_tiles(step, step[self.queries], self.cache, self.scale, self.cap)
 
     def choice(self, output: Value, bucket: Bucket) -> Choice:
         """Of the decode tile."""
@@ -96,7 +98,8 @@ class Attention(NamedTuple):
         cache, size = self.cache, self.cache.page.head_size
         channels, scale = max(16, power_of_two(size)), self.scale * math.log2(math.e)
         heads, window = self.queries.width // size, cache.window or 0
-        return AttentionForm(heads, cache.page, channels, scale, window, cache.groups, cache.cross)
+        cap = (self.cap or 0) * math.log2(math.e)
+        return AttentionForm(heads, cache.page, channels, scale, window, cache.groups, cache.cross, cap)
 
     def _tile(self, target: Target, decodes: int) -> AttentionTile:
         """For that many decode tiles, or with none, for prefill."""
@@ -144,6 +147,8 @@ def sweep(
         keys = tl.load(addresses, readable, 0.0)
         values = tl.load(addresses + PAGE.heads * PAGE.size * PAGE.head_size, readable, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * FORM.scale
+        if FORM.cap > 0:
+            scores = 2 * FORM.cap * tl.sigmoid(scores * (2 / FORM.cap)) - FORM.cap
         if FORM.cross:
             scores = tl.where(filled[None, :], scores, float("-inf"))
         elif MASKED:

@@ -19,7 +19,7 @@ class Gather(NamedTuple):
     mask: torch.Tensor  # [tiles, 1, count, keys]: 0 or -inf
 
 
-def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float) -> torch.Tensor:
+def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float, cap: float | None) -> torch.Tensor:
     """[1, tokens, heads * head size] -> the same, in fp32."""
     page = cache.page
     if cache.cross:
@@ -31,7 +31,11 @@ def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: fl
         context = storage.index_select(0, cache_rows.view(-1)).float().view(tiles, 2, page.heads, length, -1)
         keys, values = context.unbind(1)
         chosen = queries.index_select(0, rows)
-        if count == 1:  # heads that share keys become the rows of one product
+        if cap:
+            heads = chosen.view(tiles, count, page.heads, -1, page.head_size).permute(0, 2, 3, 1, 4)
+            scores = (heads @ keys[:, :, None].mT * (scale / cap)).tanh_() * cap + mask[:, None]
+            mixed = (scores.softmax(-1) @ values[:, :, None]).permute(0, 3, 1, 2, 4)
+        elif count == 1:  # heads that share keys become the rows of one product
             heads = chosen.view(tiles, page.heads, -1, page.head_size)
             mixed = functional.scaled_dot_product_attention(heads, keys, values, mask, scale=scale)
         else:
@@ -44,7 +48,7 @@ def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: fl
 
 
 def _attend_to_images(step: Step, queries: torch.Tensor, cache: LayerCache, scale: float) -> torch.Tensor:
-    page, output = cache.page, torch.zeros(queries.shape)
+    page, output = cache.page, torch.zeros_like(queries)
     for row, count, last_key, table in step[cache.tiles.decode].tolist() + step[cache.tiles.prefill].tolist():
         last_slots = step[PAGE_TABLES][table + cache.group :: cache.groups][: last_key // page.size + 1].long()
         if last_slots[0] >= 0:

@@ -76,6 +76,24 @@ def packed_tiles(
     return tuple(dict.fromkeys((deeper if height == 16 and depth >= 1024 else tile, tile, deeper, *neighbours)))
 
 
+def expert_vector_tile(depth: int, is_second: bool) -> VectorTile:
+    """The second product reads all of a token's experts in one program, so that needs more threads."""
+    padded = power_of_two(depth)
+    return VectorTile(
+        2 if is_second or padded > 4096 else 4, padded, min(max(padded // (256 if is_second else 1024), 1), 16)
+    )
+
+
+def grouped_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) -> MatrixTile:
+    """For experts that get this many rows on average. A tile holds twice that, so that most are read only once."""
+    if dtype.itemsize > 2:
+        return MatrixTile(16, 64, 32, 1, 2, 4, False, 0)
+    if rows > 32:
+        return _wide_tile(256 if rows > 128 and columns % 256 == 0 else 128, target)
+    height = max(power_of_two(2 * rows), 16)
+    return MatrixTile(height, 64, 128, 1, min(4, _stages_that_fit(height, 64, 128, target)), 4, height <= 32, 0)
+
+
 def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:
     """BLAS wins with many rows. It also takes fp32, which tensor cores would round."""
     if depth <= 32768 and (rows == 1 or (rows == 2 and columns * depth <= 2**25)):

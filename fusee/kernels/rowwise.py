@@ -20,6 +20,7 @@ class RowForm:
     width: int
     gathers: bool
     normalizes: bool
+    centers: bool
     epsilon: float
     reorders: bool
     keeps_zero: bool  # then the columns past the width need no clearing
@@ -33,6 +34,7 @@ class Rowwise(NamedTuple):
     epsilon: float | None = None  # if set, divide the row by its root mean square
     expression: Expression = VALUE
     order: Operand | None = None  # a permutation: the column that each output column takes
+    centers: bool = False  # with `epsilon`: first subtract the row's mean
 
     @property
     def is_pointwise(self) -> bool:
@@ -42,6 +44,12 @@ class Rowwise(NamedTuple):
     def is_copy(self) -> bool:
         return self.is_pointwise and self.expression == VALUE
 
+    @property
+    def is_plain_norm(self) -> bool:
+        """A root-mean-square norm, and perhaps arithmetic with weights."""
+        others = self.picks, self.order, self.centers, self.expression.operands("matrix")
+        return self.epsilon is not None and not any(others)
+
     def reference(self, step: Step) -> torch.Tensor:
         rows = step[self.source]
         if self.is_copy:
@@ -50,7 +58,7 @@ class Rowwise(NamedTuple):
             rows = rows.flatten(0, -2).index_select(0, step[self.picks].flatten())[None]
         rows = rows.float()
         if self.epsilon is not None:
-            rows = rows * (rows * rows).mean(-1, keepdim=True).add_(self.epsilon).rsqrt_()
+            rows = normalized(rows - rows.mean(-1, keepdim=True) if self.centers else rows, self.epsilon)
         result: torch.Tensor = self.expression.evaluate(step, (rows,))
         return result if self.order is None else result.index_select(-1, step[self.order])
 
@@ -62,7 +70,8 @@ class Rowwise(NamedTuple):
     def constants(self) -> dict[str, Any]:
         gathers, normalizes, reorders = (each is not None for each in (self.picks, self.epsilon, self.order))
         numbered = self.expression.numbered()
-        form = RowForm(self.source.width, gathers, normalizes, self.epsilon or 0.0, reorders, keeps_zero(numbered))
+        norm = normalizes, self.centers, self.epsilon or 0.0
+        form = RowForm(self.source.width, gathers, *norm, reorders, keeps_zero(numbered))
         return {"ROW": form, "PROLOGUE": numbered}
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
@@ -72,6 +81,10 @@ class Rowwise(NamedTuple):
         grid = output.rows(bucket.sizes), blocks(output.width, block)
         warps = min(max(block // 512, 1), 16)
         return [launch(rowwise, bucket, grid, (self.pointers(), output), warps, **self.constants(), BLOCK=block)]
+
+
+def normalized(rows: torch.Tensor, epsilon: float) -> torch.Tensor:
+    return rows * (rows * rows).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
 
 
 @triton.jit
@@ -88,6 +101,8 @@ def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, 
         source_row = tl.load(picks + row).to(tl.int64)
     tile = tl.load(source + source_row * ROW.width + columns, inside, 0.0).to(tl.float32)
     matrix_tiles = load_each(matrices, row * ROW.width + columns, inside)
+    if ROW.centers:
+        tile = tl.where(inside, tile - row_mean(tile, ROW), 0.0)
     if ROW.normalizes:
         tile = normalize(tile, ROW)
     tile = PROLOGUE((tile,), matrix_tiles, vector_tiles)
@@ -95,11 +110,16 @@ def read_row(pointers, row, columns, ROW: tl.constexpr, PROLOGUE: tl.constexpr, 
 
 
 @triton.jit
-def normalize(tile, ROW: tl.constexpr):
-    squares = tl.sum(tile * tile, 1, keep_dims=True)
+def row_mean(tile, ROW: tl.constexpr):
+    total = tl.sum(tile, 1, keep_dims=True)
     if len(tile.shape) == 3:
-        squares = tl.sum(squares, 2, keep_dims=True)
-    return tile * tl.rsqrt(squares / ROW.width + ROW.epsilon)
+        total = tl.sum(total, 2, keep_dims=True)
+    return total / ROW.width
+
+
+@triton.jit
+def normalize(tile, ROW: tl.constexpr):
+    return tile * tl.rsqrt(row_mean(tile * tile, ROW) + ROW.epsilon)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from fusee.inputs.media_items import Given, MediaForm
+from fusee.models.rotary_table import is_rotary
 
 
 class FamilyEncoder:
@@ -25,7 +26,7 @@ class FamilyEncoder:
             self._model = family.build(read_config(config), first.dtype, family.encoder_attention)
         self._model.load_state_dict(weights, strict=False, assign=True)
         for name, module in list(self._model.named_modules()):
-            if type(module).__name__.endswith("RotaryEmbedding"):  # its frequencies are in no checkpoint
+            if is_rotary(module):  # its frequencies are in no checkpoint
                 self._model.set_submodule(name, type(module)(module.config).to(first.device))
 
     def encode(self, items: Sequence[Given]) -> Iterator[torch.Tensor]:

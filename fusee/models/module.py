@@ -1,23 +1,27 @@
 """Build transformers' module for a job on the meta device, ready to be traced."""
 
-import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from fusee.errors import CheckpointError, SettingsError, UnsupportedModelError, summary
 from fusee.inputs.media_items import ENCODER, MediaForm
 from fusee.kernels.values import Value
 from fusee.models.families import modality_of
 from fusee.models.families.family import Family, family_of
-from fusee.models.quantization import Scheme, scheme_of
-from fusee.models.rotary_table import tabulate_rotary
-from fusee.program.job import STORED_DTYPES, Job
-from fusee.program.recipes import Constant, Recipe, Stored
+from fusee.models.quantization import scheme_of
+from fusee.models.rotary_table import is_rotary, tabulate_rotary
+from fusee.models.tensor_names import stored_recipes
+from fusee.program.job import Job
+from fusee.program.recipes import Constant, Recipe
+
+LARGEST_BUFFER = 2**26
+OWN_ATTENTION = "This model computes attention in its own code, such as for ALiBi, and not by transformers' interface."
+RECURRENT_LAYERS = frozenset({"conv", "hybrid", "linear_attention", "mamba", "recurrent"})
 
 
 class Model(NamedTuple):
@@ -41,8 +45,9 @@ class Model(NamedTuple):
 
 
 def build_model(job: Job, attention: str) -> Model:
-    """`attention` is the name under which our attention and mask functions are registered."""
+    """`attention` is the name under which our functions for attention, masks and experts are registered."""
     scheme, config = scheme_of(job.config), read_config(job.config, job.remote_code)
+    _refuse_recurrence(config)
     max_model_len, family = _length(config, job.max_model_len), family_of(job.config)
     trusted = job.remote_code is not None and config.model_type not in CONFIG_MAPPING
     try:
@@ -50,13 +55,17 @@ def build_model(job: Job, attention: str) -> Model:
             if family:
                 module = family.build(config, job.dtype, attention)
             else:
-                module = AutoModelForCausalLM.from_config(
-                    config, dtype=job.dtype, attn_implementation=attention, trust_remote_code=trusted
-                ).eval()
+                options = {"dtype": job.dtype, "attn_implementation": attention, "trust_remote_code": trusted}
+                module = AutoModelForCausalLM.from_config(config, **options).eval()
+        for each in module.modules():
+            if hasattr(each, "has_gate"):
+                each.config._experts_implementation_internal = attention
     except Exception as error:  # the model's own code may fail in any way
+        if isinstance(error, KeyError) and error.args == (attention,):
+            raise UnsupportedModelError(OWN_ATTENTION) from error
         raise UnsupportedModelError(f"Cannot build this {config.model_type} model: {summary(error)}") from error
-    recipes = _stored_recipes(module, job, scheme)
-    constants = tabulate_rotary(module, max_model_len, family.decoder if family else "")
+    constants, recipes = _computed_buffers(module), stored_recipes(module, job.tensors, scheme)
+    constants |= tabulate_rotary(module, max_model_len, family.decoder if family else "")
     model = Model(module, recipes | {name: Constant(name) for name in constants}, constants, max_model_len, family)
     if family is None or not job.takes_media:
         return model
@@ -75,18 +84,32 @@ def read_config(given: Mapping[str, Any], remote_code: Path | None = None) -> An
     try:
         own = None if kind in CONFIG_MAPPING else AutoConfig.from_pretrained(remote_code, trust_remote_code=True)
         fields = {name: value for name, value in given.items() if name != "quantization_config"}
-        config = (CONFIG_MAPPING[kind] if own is None else type(own)).from_dict(copy.deepcopy(fields))
+        config = (CONFIG_MAPPING[kind] if own is None else type(own)).from_dict(_decoded(fields))
         config.name_or_path = "" if own is None else own.name_or_path  # where the model's code is found
         return config
     except Exception as error:
         raise CheckpointError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
 
 
+def _decoded(fields: Mapping[str, Any]) -> Any:
+    """A copy. transformers spells a number that JSON lacks as {"__float__": "Infinity"}."""
+    return json.loads(
+        json.dumps(fields), object_hook=lambda each: float(each["__float__"]) if [*each] == ["__float__"] else each
+    )
+
+
+def _refuse_recurrence(config: Any) -> None:
+    kinds = getattr(config.get_text_config(), "layer_types", None)
+    is_stateful = getattr(MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), "_is_stateful", False)
+    if RECURRENT_LAYERS.intersection(kinds) if kinds else is_stateful:
+        raise UnsupportedModelError("This model has state-space or recurrent layers, and fusee keeps no such state.")
+
+
 def _length(config: Any, wanted: int | None) -> int:
     config = config.get_text_config()
     longest = getattr(config, "max_position_embeddings", None)
     if not isinstance(longest, int) or longest < 2:
-        raise UnsupportedModelError("config.json gives no max_position_embeddings, so the model's length is unknown.")
+        raise UnsupportedModelError("config.json gives no max_position_embeddings, as for a model with ALiBi.")
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("linear", "yarn"):  # these stretch the trained length, and configs may not say so
         trained = rope.get("original_max_position_embeddings") or longest
@@ -96,39 +119,20 @@ def _length(config: Any, wanted: int | None) -> int:
     return wanted or longest
 
 
-def _stored_recipes(module: torch.nn.Module, job: Job, scheme: Scheme | None) -> dict[str, Recipe]:
-    """Find each parameter in the checkpoint. A tied one is read under its own name if it is stored there too."""
-    tensors = module.state_dict(keep_vars=True)
-    aliases: dict[int, list[str]] = {}
-    for name, tensor in tensors.items():
-        aliases.setdefault(id(tensor), []).append(name)
-    recipes: dict[str, Recipe] = {}
-    for name, tensor in tensors.items():
+def _computed_buffers(module: Any) -> dict[str, torch.Tensor]:
+    """Those that are in no checkpoint, such as an embedding's scale. transformers fills them in as it loads."""
+    stored, buffers = module.state_dict().keys(), {}
+    for name, buffer in list(module.named_buffers()):
         owner, _, attribute = name.rpartition(".")
-        if isinstance(tensor, torch.nn.Parameter) and name != aliases[id(tensor)][0]:  # untie: tracing keeps one name
-            setattr(module.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(tensor)))
-        is_linear = attribute == "weight" and isinstance(module.get_submodule(owner), torch.nn.Linear)
-        owners = _spellings([owner], module) if scheme and is_linear else []
-        layers = (scheme.find(each, tuple(tensor.shape), job.tensors) for each in owners if scheme)
-        if layer := next(filter(None, layers), None):
-            recipes[name] = layer
-            continue
-        names = _spellings([name, *aliases[id(tensor)]], module)
-        stored = next((each for each in names if each in job.tensors), None)
-        if stored is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {name}, or names it in a way fusee does not know.")
-        header = job.tensors[stored]
-        if header.shape != tuple(tensor.shape):
-            raise CheckpointError(f"{stored} has the shape {header.shape}; config.json implies {tuple(tensor.shape)}.")
-        if header.dtype not in STORED_DTYPES:
-            raise UnsupportedModelError(f"{stored} is stored as {header.dtype}, which fusee does not read.")
-        recipes[name] = Stored(stored, header.interleaved)
-    return recipes
-
-
-def _spellings(names: list[str], module: torch.nn.Module) -> list[str]:
-    """Also as saved without the head, and as saved when the language model held its head."""
-    bare = [each.removeprefix(f"{module.base_model_prefix}.") for each in names]
-    inners = "model.", "model.model."  # transformers 5.17 saves Qwen2-Audio with the second
-    nested = [f"language_model.{each.replace('language_model.', inner, 1)}" for inner in inners for each in bare]
-    return names + bare + nested
+        holder, is_small = module.get_submodule(owner), buffer.numel() <= LARGEST_BUFFER
+        if name not in stored and buffer.is_floating_point() and is_small and not is_rotary(holder):
+            buffers[name] = holder, attribute, buffer
+            setattr(holder, attribute, torch.full_like(buffer, torch.nan, device="cpu"))
+    for each in module.modules() if buffers else ():
+        vars(each).pop("_is_hf_initialized", None)
+    if buffers:
+        module.initialize_weights()
+    values = {name: getattr(holder, attribute) for name, (holder, attribute, _) in buffers.items()}
+    for holder, attribute, buffer in buffers.values():
+        setattr(holder, attribute, buffer)
+    return {name: value for name, value in values.items() if not value.isnan().any()}

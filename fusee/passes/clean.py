@@ -13,7 +13,7 @@ def clean(graph: fx.Graph) -> int:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
-    for node in calls(graph, *COPIES, *CASTS, *RESHAPES, aten.expand.default, aten.dropout.default):
+    for node in calls(graph, *COPIES, *CASTS, *RESHAPES, aten.expand.default, aten.slice.Tensor, aten.dropout.default):
         source = node.args[0]
         while node.target in RESHAPES and source.target in RESHAPES and not _same_form(node, source):
             source = source.args[0]

@@ -18,7 +18,7 @@ def fuse_all_reduce(graph: fx.Graph) -> int:
             count += 1
         first = min(node.users, key=places.__getitem__)
         norm = operation_of(first, Rowwise)
-        if norm and norm.epsilon is not None and norm.picks is None and not norm.expression.operands("matrix"):
+        if norm and norm.is_plain_norm:
             # The launch has two results. It leaves the sum where its rank's part was, and later users find it there.
             stand_for(first, [node])
             node.replace_all_uses_with(reduction.source, lambda user, first=first: user is not first)  # type: ignore[misc]

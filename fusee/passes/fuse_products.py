@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from fusee.kernels.experts import Experts
 from fusee.kernels.expression import leaf
 from fusee.kernels.linear import Linear
 from fusee.kernels.rowwise import Rowwise
@@ -14,7 +15,7 @@ def fuse_epilogues(graph: fx.Graph) -> int:
     for node, operation in operations(graph, Rowwise):
         expression = as_matrices(operation)
         for operand in expression.operands("matrix") if operation.is_pointwise else ():
-            linear = operation_of(operand, Linear)
+            linear = operation_of(operand, Linear) or operation_of(operand, Experts)
             if linear and len(operand.users) == 1 and linear.epilogue.cache is None:
                 composed = expression.substitute({leaf("matrix", operand): linear.epilogue.expression})
                 replace(node, linear._replace(epilogue=linear.epilogue._replace(expression=composed)))

@@ -37,6 +37,10 @@ def is_rows(node: Any) -> bool:
     return [type(size) for size in shape] == [int, str, int] and shape[0] == 1
 
 
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
 def operation_of(node: Any, kind: type[Kind]) -> Kind | None:
     operation = node.args[0] if isinstance(node, fx.Node) and node.target is fused else None
     return operation if isinstance(operation, kind) else None

@@ -23,16 +23,17 @@ def lower_attention(graph: fx.Graph) -> int:
     for node, cache in zip(nodes, _caches(nodes), strict=True):
         shape = value_of(node).shape  # [1, tokens, heads, head size]
         given, scale = (node.args[:1], node.args[2]) if cache.cross else (node.args[:3], node.args[3])
-        queries, *new = (unsplit(heads) or _as_rows(node, heads) for heads in given)
-        for rows, heads in zip((queries, *new), given, strict=True):
+        inputs: list[Any] = [_unsplit(heads) or _as_rows(node, heads) for heads in given]
+        queries, *new = inputs
+        for rows, heads in zip(inputs, given, strict=True):
             stand_for(rows, [heads])
-        operation = Attention(queries, cache, scale, *new)
+        operation = Attention(queries, cache, scale, *new)._replace(cap=None if cache.cross else node.args[5])
         attended = insert(node, fused, (operation,), value_of(queries).shape, "attended")
         redirect(node, insert(node, aten.view.default, (attended, [1, -1, *shape[2:]]), shape, "heads"))
     return len(nodes)
 
 
-def unsplit(heads: Any) -> Any:
+def _unsplit(heads: Any) -> Any:
     """The [1, tokens, width] node of which `heads` [1, heads, tokens, head size] is a view, or None."""
     split = heads.args[0] if heads.target is aten.transpose.int and heads.args[1:] == (1, 2) else None
     return split.args[0] if split and split.target in RESHAPES and is_rows(split.args[0]) else None
@@ -48,8 +49,10 @@ def _as_rows(node: fx.Node, heads: fx.Node) -> fx.Node:
 def _caches(nodes: list[Any]) -> list[LayerCache]:
     """Layers with one window form groups, all of one size, so that a page of any group takes the same memory."""
     forms = {form for node in nodes for form in _key_forms(node)}
-    if len(forms) != 1:
-        raise UnsupportedModelError("fusee needs attention layers, with keys and values all of one shape.")
+    if not forms:
+        raise UnsupportedModelError("This model has no attention layer that goes through transformers' interface.")
+    if len(forms) > 1:
+        raise UnsupportedModelError("This model's keys and values are not all of one shape, as in latent attention.")
     (batch, heads, tokens, head_size), dtype = forms.pop()
     if any(value_of(node).shape[:2] != (batch, tokens) for node in nodes) or (batch, tokens) != (1, TOKENS):
         raise UnsupportedModelError("This model attends over something other than its own tokens.")

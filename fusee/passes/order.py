@@ -12,24 +12,32 @@ from fusee.passes.fuse_collectives import direct_collectives, fuse_all_reduce
 from fusee.passes.fuse_products import fuse_epilogues, fuse_prologues
 from fusee.passes.fuse_qkv import fuse_qkv
 from fusee.passes.lower_attention import lower_attention
+from fusee.passes.lower_experts import lower_experts, raise_routing
 from fusee.passes.merge_gated import merge_gated
 from fusee.passes.merge_rowwise import merge_rowwise
 from fusee.passes.pack_weights import pack_weights
-from fusee.passes.raise_linear import raise_linear
+from fusee.passes.raise_linear import lift_products, raise_linear
 from fusee.passes.raise_rotary import raise_rotary
 from fusee.passes.raise_rowwise import raise_gathers, raise_norms, raise_pointwise
 from fusee.passes.shard import shard
+from fusee.passes.simplify import simplify
+from fusee.passes.split_projections import split_projections
 from fusee.program.job import Job
 
 Pass: TypeAlias = Callable[..., int]
 
 PASSES: tuple[Pass, ...] = (
+    simplify,
+    lift_products,
     clean,
+    lower_experts,
+    raise_routing,
     raise_norms,
     raise_rotary,
     raise_gathers,
     raise_pointwise,
     raise_linear,
+    split_projections,
     lower_attention,
     clean,
     shard,
@@ -42,7 +50,9 @@ PASSES: tuple[Pass, ...] = (
     fuse_prologues,
     pack_weights,
 )
-OPTIONAL = tuple(each.__name__ for each in PASSES if each not in (clean, lower_attention, shard))
+OPTIONAL = tuple(
+    each.__name__ for each in PASSES if each not in (simplify, clean, lower_experts, lower_attention, shard)
+)
 
 
 def enabled_passes(job: Job) -> list[tuple[str, Callable[[fx.Graph], int]]]:

@@ -5,8 +5,21 @@ from torch import fx
 from fusee.kernels.epilogue import Epilogue
 from fusee.kernels.linear import Linear
 from fusee.kernels.rowwise import Rowwise
-from fusee.passes.graph import calls, is_rows, is_weight, replace, value_of
+from fusee.passes.graph import calls, insert, is_rows, is_weight, replace, stand_for, value_of
 from fusee.passes.patterns import aten
+
+
+def lift_products(graph: fx.Graph) -> int:
+    """Give a product on [tokens, width] the form [1, tokens, width]. The next `clean` drops the views that cancel."""
+    nodes = [each for each in calls(graph, aten.linear.default) if [*map(type, value_of(each).shape)] == [str, int]]
+    for node in nodes:
+        source, (rows, width) = value_of(node.args[0]), value_of(node).shape
+        lifted = insert(node, aten.reshape.default, (node.args[0], [1, -1, source.width]), (1, *source.shape), "rows")
+        product = insert(node, aten.linear.default, (lifted, *node.args[1:]), (1, rows, width), node.name)
+        product.kwargs = node.kwargs
+        stand_for(product, [node])
+        node.target, node.args, node.kwargs = aten.view.default, (product, [-1, width]), {}
+    return len(nodes)
 
 
 def raise_linear(graph: fx.Graph) -> int:

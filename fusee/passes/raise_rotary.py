@@ -6,7 +6,7 @@ from torch import fx
 
 from fusee.kernels.rotary import Angles, Rotary
 from fusee.kernels.step_inputs import POSITIONS
-from fusee.passes.graph import calls, is_weight, replace, value_of
+from fusee.passes.graph import calls, is_weight, operation_of, replace, value_of
 from fusee.passes.patterns import END, aten, match
 
 
@@ -21,6 +21,7 @@ ROTARY = (
     (aten.mul.Tensor, "x", _for_each_head(0, "half")),
     (aten.mul.Tensor, (aten.cat.default, [(aten.neg.default, SECOND), FIRST], -1), _for_each_head("half", END)),
 )
+PARTIAL = (aten.cat.default, ["turned", (aten.slice.Tensor, "x", 3, "width", END)], -1)
 
 
 def raise_rotary(graph: fx.Graph) -> int:
@@ -32,4 +33,15 @@ def raise_rotary(graph: fx.Graph) -> int:
         if value_of(found["x"]).width == value_of(found["table"]).width == 2 * found["half"]:
             replace(node, Rotary(found["x"], Angles(found["table"], found["positions"])))
             count += 1
+    for node in calls(graph, aten.cat.default):
+        found = match(PARTIAL, node)
+        rotary = operation_of(found["turned"], Rotary) if found else None
+        if found and rotary and _start_of(rotary.source) == (found["x"], found["width"]):
+            replace(node, rotary._replace(source=found["x"]))
     return count
+
+
+def _start_of(node: Any) -> tuple[Any, int]:
+    """The heads whose first channels these are, and how many."""
+    found = match((aten.slice.Tensor, "x", 3, 0, "end"), node)
+    return found["x"] if found else node, value_of(node).width

@@ -15,6 +15,7 @@ from torch import fx
 from fusee.errors import UnsupportedModelError
 from fusee.kernels.attention import Attention
 from fusee.kernels.collectives import AllGather, AllReduce
+from fusee.kernels.experts import Experts
 from fusee.kernels.linear import Linear
 from fusee.kernels.packed import LARGEST_GROUP, SMALLEST_GROUP
 from fusee.kernels.rotary import Rotary
@@ -23,13 +24,14 @@ from fusee.kernels.splits import Split, in_turn, split_heads
 from fusee.kernels.values import SAMPLES, Value
 from fusee.passes.graph import add_weight, fused, insert, is_weight, operation_of, operations, replace, value_of
 from fusee.passes.patterns import CASTS, RESHAPES, aten
-from fusee.program.recipes import Places, Quantized, Share, Stored
+from fusee.program.recipes import Concatenated, Paired, Places, Quantized, Share, Stored
 
 Region: TypeAlias = dict[fx.Node, tuple[int, Split]]  # for each node, the axis that is split, and how
 
 
 def shard(graph: fx.Graph, ranks: int) -> int:
     count = sum(_block(node, ranks) for node, _ in operations(graph, Linear))
+    count += sum(_experts(node, experts, ranks) for node, experts in operations(graph, Experts))
     if len({attention.cache.page for _, attention in operations(graph, Attention)}) > 1:
         raise UnsupportedModelError("Only some of this model's attention layers can be split among ranks.")
     for node, linear in operations(graph, Linear):
@@ -49,8 +51,7 @@ def _block(last: fx.Node, ranks: int) -> bool:
     if attention := operation_of(source, Attention):
         split = _heads(attention, ranks)[0]
     else:
-        unit = math.gcd(value_of(source).width, LARGEST_GROUP)
-        split = in_turn(value_of(source).width // unit, ranks).times(unit)
+        split = _split_channels(value_of(source).width, ranks)
     if not _is_stored(linear.weight, linear.epilogue.bias) or not _collect(source, 2, split, region):
         return False
     if any(user is not last and user not in region for node in region for user in node.users):
@@ -70,6 +71,26 @@ def _block(last: fx.Node, ranks: int) -> bool:
     part = linear._replace(weight=_share(linear.weight, 1, split), epilogue=linear.epilogue._replace(bias=bias))
     replace(last, AllReduce(insert(last, fused, (part,), value_of(last).shape, "partial"), ranks))
     return True
+
+
+def _experts(node: fx.Node, experts: Experts, ranks: int) -> bool:
+    """Every rank holds a stretch of each expert's inner channels, so all have the same work whatever the routes."""
+    split, first, second = _split_channels(value_of(experts.second).width, ranks), experts.first, experts.second
+    gated = Concatenated(tuple(Share(each, 0, split) for each in first.meta["recipe"].source.parts))
+    down = Concatenated(tuple(Share(each, 1, split) for each in second.meta["recipe"].parts))
+    part = experts._replace(
+        first=add_weight(
+            first, "share", (len(gated.parts) * split.size, value_of(first).width), Paired(gated, 2 * split.size)
+        ),
+        second=add_weight(second, "share", (value_of(second).shape[0], split.size), down),
+    )
+    replace(node, AllReduce(insert(node, fused, (part,), value_of(node).shape, "partial"), ranks))
+    return True
+
+
+def _split_channels(width: int, ranks: int) -> Split:
+    unit = math.gcd(width, LARGEST_GROUP)
+    return in_turn(width // unit, ranks).times(unit)
 
 
 def _collect(node: Any, axis: int, split: Split, region: Region) -> bool:

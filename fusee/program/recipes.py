@@ -1,8 +1,9 @@
 """How each of a program's fixed tensors is made from a checkpoint's."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from fusee.kernels.splits import Split
 class Stored:
     name: str  # in the checkpoint
     interleaved: int = 0  # if not 0, the checkpoint holds it as `Paired` with this span
+    transposed: bool = False
+    rows: tuple[int, int] | None = None  # the first and the count, if not all. A stack counts through its matrices.
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,19 @@ class Quantized:
     shape: tuple[int, int]  # outputs, inputs
     group: int  # inputs that share a scale
     scattered: bool  # a group's inputs are not neighbours (act-order)
+    rows: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Constant:
     name: str  # among the program's constants
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A vector that holds one stored number throughout."""
+
+    source: Stored
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,8 @@ class Packed:
     group: int
 
 
-Recipe: TypeAlias = Stored | Quantized | Constant | Share | Places | Concatenated | Paired | Packed
+Recipe: TypeAlias = Stored | Quantized | Constant | Repeated | Share | Places | Concatenated | Paired | Packed
+Leaf = TypeVar("Leaf", Stored, Quantized)
 
 
 class Block(NamedTuple):
@@ -79,6 +91,11 @@ class Block(NamedTuple):
     first_row: int
     columns: slice
     places: np.ndarray
+
+
+def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    """The rows and columns by which recipes see a tensor."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
 def leaves(recipe: Recipe) -> Iterator[Recipe]:
@@ -96,27 +113,33 @@ def whole(leaf: Recipe) -> Recipe:
     return leaf.source if isinstance(leaf, Share) else leaf
 
 
-def arrange(recipe: Recipe, rank: int, count_rows: Callable[[str], int]) -> tuple[list[Block], int]:
+def some_rows(leaf: Leaf, first: int, count: int) -> Leaf:
+    return replace(leaf, rows=((leaf.rows or (0,))[0] + first, count))
+
+
+def arrange(recipe: Recipe, rank: int, shape_of: Callable[[str], tuple[int, int]]) -> tuple[list[Block], int]:
     """The blocks that make up the result, and its number of rows."""
     if isinstance(recipe, Concatenated):
         blocks, count = [], 0
-        for some, rows in (arrange(part, rank, count_rows) for part in recipe.parts):
+        for some, rows in (arrange(part, rank, shape_of) for part in recipe.parts):
             blocks += [each._replace(places=count + each.places) for each in some]
             count += rows
         return blocks, count
     if isinstance(recipe, Paired):
-        (blocks, count), span, half = arrange(recipe.source, rank, count_rows), recipe.span, recipe.span // 2
+        (blocks, count), span, half = arrange(recipe.source, rank, shape_of), recipe.span, recipe.span // 2
         moved = [rows // span * span + rows % half * 2 + rows % span // half for *_, rows in blocks]
         return [each._replace(places=places) for each, places in zip(blocks, moved, strict=True)], count
     if isinstance(recipe, Share):
-        ((block,), count), own = arrange(recipe.source, rank, count_rows), recipe.split.own(rank)
+        ((block,), count), own = arrange(recipe.source, rank, shape_of), recipe.split.own(rank)
         if recipe.axis == 1:
             return [block._replace(columns=own)] if own.stop > own.start else [], count
-        return [block._replace(first_row=own.start, places=block.places[own] - own.start)], recipe.split.size
+        first_row, places = block.first_row + own.start, block.places[own] - own.start
+        return [block._replace(first_row=first_row, places=places)], recipe.split.size
     if not isinstance(recipe, Stored | Quantized):
         raise TypeError(f"{recipe} is not made of a checkpoint's rows.")
-    count = count_rows(recipe.name) if isinstance(recipe, Stored) else recipe.shape[0]
+    whole_count = shape_of(recipe.name)[recipe.transposed] if isinstance(recipe, Stored) else recipe.shape[0]
+    first_row, count = recipe.rows or (0, whole_count)
     places = np.arange(count)
     if isinstance(recipe, Stored) and recipe.interleaved:
         places = places.reshape(-1, 2, recipe.interleaved // 2).transpose(0, 2, 1).ravel()
-    return [Block(recipe, 0, slice(None), places)], count
+    return [Block(recipe, first_row, slice(None), places)], count

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from fusee.kernels import step_inputs as fields
+from fusee.kernels.experts import Experts
 from fusee.kernels.instructions import SCRATCH, Bucket, Instruction, Kernel, Target, blocks
 from fusee.kernels.packed import pack_groups
 from fusee.kernels.values import ANY, SAMPLES, TOKENS, Value, values_in
@@ -75,6 +76,7 @@ class Testbed:
         self.bucket = Bucket(card.target, sizes, program.max_sequences, not prefill, tuned)
         self._pages = self.requests * blocks(self.context, program.page_size) * len(program.windows)
         self._weights = {} if weights is None else weights
+        self._routed = {each.routes: each.experts for _, each in program.body if isinstance(each, Experts)}
         inputs = self._describe_step()
         self.step_inputs = (*inputs, fields.seat_counts(program.logits.width))
         self._tensors = {value.name: each.to(card.device, value.dtype).contiguous() for value, each in inputs.items()}
@@ -117,6 +119,9 @@ class Testbed:
                 tensor.normal_(0, value.width**-0.5 if is_weight and len(shape) == 2 else 1)
             elif isinstance(recipe := self.program.weights.get(value), Packed):
                 tensor = _random_part(recipe, tensor)
+            if experts := self._routed.get(value):
+                chosen = torch.rand(*shape[:-1], experts, device=tensor.device).topk(value.width // 2)
+                tensor = torch.cat((chosen.indices, chosen.values), -1)
             owner[value.name] = tensor
         return owner[value.name]
 
@@ -127,13 +132,22 @@ class Testbed:
         step = fields.TILE_ROWS if self.prefill else 1
         tiles = torch.stack((each, (rows - each).clamp(max=step), positions, owners * tables[0].numel()), 1)[::step]
         slots = tables[owners, positions // size] * size + positions[:, None] % size
+        # Cross-attention sees one image, as long as the context, which lies in the first group's pages.
+        last_slots = (tables[:, :, :1] * size + size - 1).repeat(1, 1, self.program.cross_groups)
+        crossing = torch.stack(
+            (*tiles.T[:2], 0 * tiles[:, 0] + self.context - 1, tables.numel() + owners[::step] * last_slots[0].numel()),
+            1,
+        )
+        lists: dict[Value, torch.Tensor] = {}
+        for names, listed in ((fields.OWN_TILES, tiles), (fields.CROSS_TILES, crossing)):
+            decodes, prefills = (listed[:0], listed) if self.prefill else (listed, listed[:0])
+            lists |= dict(zip(names, (torch.tensor([len(decodes), len(prefills)]), decodes, prefills), strict=True))
         return {
+            **lists,
+            fields.MEDIA_PICKS: torch.zeros(1, rows),
             fields.FED_TOKENS: torch.randint(self.program.logits.width, (1, rows)),
             fields.POSITIONS: positions[None],
-            fields.TILE_COUNTS: torch.tensor([0, len(tiles)] if self.prefill else [len(tiles), 0]),
-            fields.DECODE_TILES: tiles[: 0 if self.prefill else None],
-            fields.PREFILL_TILES: tiles[: None if self.prefill else 0],
-            fields.PAGE_TABLES: tables.flatten(),
+            fields.PAGE_TABLES: torch.cat((tables.flatten(), last_slots.flatten())),
             fields.SAMPLE_ROWS: each[-self.requests :],
             fields.SAMPLE_SEATS: each[: self.requests],
             fields.TEMPERATURES: torch.zeros(self.requests),

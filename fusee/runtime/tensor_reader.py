@@ -1,13 +1,12 @@
 """Read rectangles of a checkpoint's tensors onto a device. Each loading thread has its own reader."""
 
-import math
-
 import numpy as np
 import torch
 
 from fusee.errors import CheckpointError
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.job import STORED_DTYPES
+from fusee.program.recipes import as_matrix
 
 DTYPES = {**STORED_DTYPES, "I32": torch.int32}
 BUFFER_BYTES = 2**24
@@ -24,8 +23,8 @@ class TensorReader:
     def stage(self, name: str, rows: slice, columns: slice) -> torch.Tensor:
         """[rows, columns] in host memory, which the next call uses again."""
         (shape, spelling, _), (file, offset) = self.checkpoint.headers[name], self.checkpoint.locations[name]
-        dtype, width = DTYPES[spelling], math.prod(shape[1:])
-        (top, bottom, _), (left, right, _) = rows.indices((shape or (1,))[0]), columns.indices(width)
+        dtype, (height, width) = DTYPES[spelling], as_matrix(shape)
+        (top, bottom, _), (left, right, _) = rows.indices(height), columns.indices(width)
         offset, size = offset + top * width * dtype.itemsize, (bottom - top) * (right - left) * dtype.itemsize
         self.finish()
         if size > len(self._buffer):

@@ -1,7 +1,6 @@
 """Stream a checkpoint's tensors into a program's weights, in chunks, on several threads."""
 
 import contextlib
-import math
 import os
 import queue
 import threading
@@ -14,7 +13,20 @@ import torch
 from fusee.errors import UnsupportedModelError
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.program import Program
-from fusee.program.recipes import Block, Constant, Packed, Places, Quantized, Recipe, Share, Stored, arrange, leaves
+from fusee.program.recipes import (
+    Block,
+    Constant,
+    Packed,
+    Places,
+    Quantized,
+    Recipe,
+    Repeated,
+    Share,
+    Stored,
+    arrange,
+    as_matrix,
+    leaves,
+)
 from fusee.runtime.quantized_reader import QuantizedReader
 from fusee.runtime.tensor_reader import TensorReader
 
@@ -68,21 +80,23 @@ def _begin(program: Program, recipe: Recipe, tensor: torch.Tensor, reader: Tenso
     if isinstance(recipe, Constant):
         tensor.copy_(program.constants[recipe.name])
         return
+    if isinstance(recipe, Repeated):
+        tensor.copy_(reader.read(recipe.source.name)[0])
+        return
     if isinstance(recipe, Places):
         own = recipe.split.own(rank)
         tensor.fill_(recipe.split.size - 1)[own, 0] = torch.arange(own.stop - own.start)
         return
     headers = reader.checkpoint.headers
     blocks, _ = arrange(
-        recipe.source if isinstance(recipe, Packed) else recipe, rank, lambda name: (headers[name].shape or (1,))[0]
+        recipe.source if isinstance(recipe, Packed) else recipe, rank, lambda name: as_matrix(headers[name].shape)
     )
     if isinstance(recipe, Packed) and recipe.part == "order":
         tensor.copy_(_common_order(blocks, reader))
         return
     if any(isinstance(each, Share) and each.split.counts[rank] < each.split.size for each in leaves(recipe)):
         tensor.zero_()
-    weight = torch.atleast_1d(tensor)
-    weight = weight.view(len(weight), math.prod(weight.shape[1:]))
+    weight = tensor.view(as_matrix(tensor.shape))
     # Repacking holds a byte for each code, a few times over.
     step = max(CHUNK_ELEMENTS // weight.shape[1] // (4 if isinstance(recipe, Packed) else 1), 1)
     for block in blocks:
@@ -118,7 +132,9 @@ def _work(chunks: "queue.SimpleQueue[Chunk]", stop: threading.Event, reader: Ten
 def _fill(reader: TensorReader, recipe: Recipe, block: Block, weight: torch.Tensor) -> None:
     source, first_row, columns, places = block
     rows = slice(first_row, first_row + len(places))
-    if isinstance(source, Stored):
+    if isinstance(source, Stored) and source.transposed:
+        content = reader.read(source.name, columns, rows).T
+    elif isinstance(source, Stored):
         content = reader.stage(source.name, rows, columns)
     elif isinstance(recipe, Packed):
         content = getattr(QuantizedReader(reader, source, rows, columns), recipe.part)(recipe.group)

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from fusee import vllm_arguments
+from fusee.config import CONTENT_FORMATS
 from fusee.errors import SettingsError, summary
 from fusee.flag_types import count, json_object
 from fusee.server.options import THINKING_MARKERS, TOOL_FORMATS, ServerOptions
@@ -54,6 +55,7 @@ def add_server_flags(add: Callable[..., Any]) -> None:
     add("--ssl-keyfile", metavar="FILE", help="its key, unless that file holds it")
     add("--served-model-name", nargs="+", metavar="NAME", help="names for the model (default: MODEL)")
     add("--chat-template", metavar="FILE", help="a Jinja template, or its text, in place of the model's")
+    add("--chat-template-content-format", choices=CONTENT_FORMATS, help="give it a message as text, or as its parts")
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help="variables for the template")
     switch("--trust-request-chat-template", "let requests bring their own template")
     switch("--enable-auto-tool-choice", "let the model decide whether to call tools")

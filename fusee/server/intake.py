@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fusee.errors import RequestError, SettingsError, check_integer
+from fusee.config import MISTRAL
+from fusee.errors import RequestError, SettingsError, check_integer, too_long
 from fusee.generation import Checked, Generation
-from fusee.inputs.chat import render_chat
-from fusee.inputs.media_parts import media_data, media_parts, web_addresses
-from fusee.inputs.prompts import Prompt, too_long
+from fusee.inputs.chat import Rendered
+from fusee.inputs.media_parts import media_data, web_addresses
+from fusee.inputs.prompts import Prompt
 from fusee.runtime.order import Thinking
 from fusee.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 from fusee.server import bodies
@@ -79,6 +80,8 @@ class Intake:
         self._generation, self._reader, self._options, self._defaults = generation, generation.reader, options, defaults
         self._tokenizer, self._media_folder = self._reader.tokenizer, media_folder
         self._markers = THINKING_MARKERS[options.reasoning_parser] if options.reasoning_parser else ()
+        if self._tokenizer.kind == MISTRAL:
+            assert self._tokenizer.mistral_chat  # loaded now, since that takes a second
         self._marker_ids = self._tokenizer.ids_of(self._markers)
         if len(self._marker_ids) < len(self._markers):
             raise SettingsError(
@@ -88,7 +91,10 @@ class Intake:
     def completion(self, data: bytes) -> Job:
         asked = self._convert(bodies.parse(data), Completion)
         several = isinstance(asked.prompt, list) and asked.prompt and isinstance(asked.prompt[0], str | list)
-        prompts = self._prompts(asked, list(asked.prompt) if several else [asked.prompt])
+        given = list(asked.prompt) if several else [asked.prompt]
+        prompts = self._prompts(
+            asked, [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in given]
+        )
         logprobs = None if asked.logprobs is False else asked.logprobs
         job = self._job(asked, prompts, 16, logprobs, structure_of(asked))
         if not asked.echo:
@@ -103,26 +109,27 @@ class Intake:
         asked = self._convert(bodies.parse(data), Chat)
         if asked.top_logprobs and not asked.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
-        (tools, structure), text = tool_use_of(asked, self._options), self._render(asked)
+        (tools, structure), chat = tool_use_of(asked, self._options), self._render(asked)
         if asked.max_completion_tokens is not None:
             asked.max_tokens = asked.max_completion_tokens
         logprobs = asked.top_logprobs if asked.logprobs else None
-        job = self._job(asked, self._prompts(asked, [text], self._media(asked, fetched)), None, logprobs, structure)
+        job = self._job(asked, self._chat_prompts(asked, chat, fetched), None, logprobs, structure)
         last = asked.messages[-1]
         repeats = asked.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
-        thinking = self._thinking(text, last.get("content") if asked.continue_final_message else None)
+        thinking = self._thinking(chat.text, last.get("content") if asked.continue_final_message else None)
         return job._replace(echoes=[last["content"]] if repeats else None, tools=tools, thinking=thinking)
 
     def tokenize(self, data: bytes, fetched: Mapping[str, bytes] | None = None) -> bytes:
         fields = bodies.parse(data)
         spells = fields.pop("return_token_strs", False)
         asked = self._convert(fields, Chat) if "messages" in fields else self._convert(fields, Completion)
-        text = self._render(asked) if isinstance(asked, Chat) else asked.prompt
+        chat = self._render(asked) if isinstance(asked, Chat) else None
+        text = chat.text if chat else getattr(asked, "prompt", None)
         if not isinstance(text, str):
             raise RequestError("prompt must be a string.")
         self._reader.check_size("The prompt", text)
-        if media := isinstance(asked, Chat) and self._media(asked, fetched):
-            tokens = self._prompts(asked, [text], media)[0].tokens.tolist()
+        if isinstance(asked, Chat) and chat and (chat.parts or chat.tokens):
+            tokens = self._chat_prompts(asked, chat, fetched)[0].tokens.tolist()
         else:
             (tokens,) = self._tokenizer.encode([text], asked.add_special_tokens)
         spellings = [*map(self._tokenizer.backend.id_to_token, tokens)] if spells else None
@@ -141,7 +148,7 @@ class Intake:
             check_model(self._options, asked.model)
         return asked
 
-    def _render(self, asked: Chat) -> str:
+    def _render(self, asked: Chat) -> Rendered:
         if asked.chat_template is not None and not self._options.trust_request_chat_template:
             raise RequestError("A chat_template in a request is a program, and needs --trust-request-chat-template.")
         variables = dict(self._options.default_chat_template_kwargs)
@@ -153,16 +160,15 @@ class Intake:
         variables |= {"tools": asked.tools or None, "documents": asked.documents, **asked.chat_template_kwargs}
         variables |= {name: getattr(asked, name) for name in ("add_generation_prompt", "continue_final_message")}
         template = asked.chat_template or self._options.chat_template
-        return render_chat(self._tokenizer, asked.messages, template, self._reader.marker, **variables)
+        return self._reader.render(asked.messages, template, self._options.chat_template_content_format, variables)
 
-    def _media(self, asked: Chat, fetched: Mapping[str, bytes] | None) -> dict[str, Any]:
-        """As fields of a prompt."""
-        if not (parts := self._reader.checked_parts(media_parts(asked.messages))):
-            return {}
-        if fetched is None:
-            raise HasMedia(*web_addresses(parts))
-        data = media_data(parts, fetched, self._media_folder)
-        return {"multi_modal_data": data, "mm_processor_kwargs": asked.mm_processor_kwargs}
+    def _chat_prompts(self, asked: Chat, chat: Rendered, fetched: Mapping[str, bytes] | None) -> list[Prompt]:
+        if chat.parts and fetched is None:
+            raise HasMedia(*web_addresses(chat.parts))
+        data = media_data(chat.parts, fetched or {}, self._media_folder)
+        return self._prompts(
+            asked, [chat.fields | {"multi_modal_data": data, "mm_processor_kwargs": asked.mm_processor_kwargs}]
+        )
 
     def _thinking(self, text: str, continued: object) -> Thinking | None:
         """Templates open the thoughts for the model, close them to turn thinking off, or leave both to the model."""
@@ -175,7 +181,7 @@ class Intake:
             return None
         return Thinking(self._marker_ids[0], self._marker_ids[1], begun)
 
-    def _prompts(self, asked: Completion | Chat, given: list[Any], media: dict[str, Any] | None = None) -> list[Prompt]:
+    def _prompts(self, asked: Completion | Chat, given: list[dict[str, Any]]) -> list[Prompt]:
         choices, most = len(given) * (asked.n or 1), self._options.max_open_requests
         if choices > most:
             raise RequestError(f"n times the number of prompts is {choices}, and --max-open-requests is {most}.")
@@ -184,11 +190,7 @@ class Intake:
             count = max(self._reader.max_model_len - (asked.max_tokens or 1), 1) if count == -1 else count
             check_integer(RequestError, "truncate_prompt_tokens", count, 1, self._reader.max_model_len)
             keep = slice(-count, None) if asked.truncation_side == "left" else slice(count)
-        prompts = [
-            {"prompt" if isinstance(each, str) else "prompt_token_ids": each, "cache_salt": asked.cache_salt}
-            | (media or {})
-            for each in given
-        ]
+        prompts = [each | {"cache_salt": asked.cache_salt} for each in given]
         return self._reader.read(prompts, asked.add_special_tokens, keep)
 
     def _job(

@@ -24,15 +24,26 @@ class MediaQueue:
         """The room is given back when `held` closes."""
         with contextlib.ExitStack() as files:
             fetched = await fetch(urls, self._domains, lambda size: files.enter_context(self._gate.room(0, size)))
-            async with self._workers:
+            await self._workers.acquire()
+            reading = None
+            try:
                 while self._held >= HELD_BYTES:
                     self._freed.clear()
                     await self._freed.wait()
-                result = await self._pool.read(method, body, fetched)
-                size = result.prompts[0].media_bytes if isinstance(result, Job) else 0
-                self._held += size
-                held.callback(self._free, size)
-                return result
+                reading = asyncio.create_task(self._pool.read(method, body, fetched))
+                reading.add_done_callback(self._worker_done)  # a worker goes on after its client has left
+            finally:
+                if reading is None:
+                    self._workers.release()
+            result = await asyncio.shield(reading)
+        self._held += (size := result.prompts[0].media_bytes if isinstance(result, Job) else 0)
+        held.callback(self._free, size)
+        return result
+
+    def _worker_done(self, reading: asyncio.Task[Any]) -> None:
+        self._workers.release()
+        if not reading.cancelled():
+            reading.exception()  # or one that nobody waits for would be logged
 
     def _free(self, size: int) -> None:
         self._held -= size

@@ -51,7 +51,11 @@ def build_all(target, folder):
     quantized, _ = write_quantized(write_checkpoint(folder / "source", "qwen2", **SHAPES), folder, "awq", 128)
     for program, rows in (
         (program_of(folder / "source"), None),
-        (optimized(folder / "other", "qwen3", **SHAPES), [1]),  # it has no fused cache write
+        (optimized(folder / "unfused", "qwen3", disable_pass=["fuse_qkv"], **SHAPES), [1]),
+        (
+            optimized(folder / "experts", "qwen3_moe", **SHAPES, num_experts=16, moe_intermediate_size=256),
+            [1, 16, 8192],
+        ),
         (program_of(quantized, tensor_parallel_size=4), [1, 8, 8192]),
         (program_of(write_media_checkpoint(folder / "cross", "mllama", hidden_size=768)), [1, 512]),
         (program_of(write_media_checkpoint(folder / "merged", "pixtral")), [1]),

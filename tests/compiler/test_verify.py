@@ -20,6 +20,10 @@ MIXING = {
     "token by token product": lambda x: (x @ x.transpose(1, 2)) @ x,
     "reshape across tokens": lambda x: x.flatten().softmax(0).view(x.shape),
     "row number": lambda x: x * torch.arange(x.shape[1], device=x.device, dtype=x.dtype)[:, None],
+    "top tokens": lambda x: x + x.topk(1, 1).values,
+    "sorted tokens": lambda x: x.sort(1).values,
+    "gather along tokens": lambda x: x.gather(1, (x > 0).long()),
+    "maximum of all": lambda x: x - x.max(),
     "row count": lambda x: x / x.shape[1],
 }
 
@@ -36,15 +40,20 @@ def test_mixing_tokens_outside_attention_is_refused(name, tmp_path, monkeypatch)
         optimized(tmp_path, "llama", num_hidden_layers=1)
 
 
-def test_a_change_through_a_view_is_refused(tmp_path, monkeypatch):
-    add_to_each_mlp(monkeypatch, lambda x: (x[..., :4].mul_(2), x)[1])
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: (x[..., :4].mul_(2), x)[1], lambda x: (x.view(-1, 96), x.mul_(2))[0].view(x.shape)],
+    ids=["through a view", "under a view"],
+)
+def test_a_change_that_another_view_would_show_is_refused(tmp_path, monkeypatch, change):
+    add_to_each_mlp(monkeypatch, change)
     with pytest.raises(UnsupportedModelError, match="in place"):
         optimized(tmp_path, "llama", num_hidden_layers=1)
 
 
 def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_cache):
     def along_channels(x):
-        return x.transpose(1, 2).softmax(1).transpose(1, 2) + x.unflatten(2, (8, 12)).cumsum(-1).flatten(2)
+        return x.transpose(1, 2).softmax(1).transpose(1, 2) + x.unflatten(2, (8, 12)).cumsum(-1).mul_(2).flatten(2)
 
     add_to_each_mlp(monkeypatch, along_channels)
     with open_for_logits(write_checkpoint(tmp_path, "llama"), dtype="float32", max_num_batched_tokens=16) as llm:
@@ -54,7 +63,9 @@ def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_ca
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("gemma2", dict(head_dim=16), "softcap"),
+        ("gpt_oss", dict(head_dim=16, num_local_experts=4), "experts have biases"),
+        ("mamba", {}, "state-space"),
+        ("gptj", dict(rotary_dim=8), "attention in its own code"),
         ("llama", dict(is_causal=False), "neither causal nor a sliding window"),
         ("llama", dict(head_dim=512), "head size is 512"),
     ],

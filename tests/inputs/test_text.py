@@ -67,7 +67,7 @@ def test_chat_templates_render_as_in_transformers(trims, continues):
     chat = [{"role": "skip", "content": "a"}, {"role": "user", "content": "<é> {{ 1 }} "}]
     options = dict(tools=[{"z": "<é&>", "a": 1}], continue_final_message=continues, trims=trims)
     expected = byte_tokenizer().apply_chat_template(chat, chat_template=TEMPLATE, tokenize=False, **options)
-    assert render_chat(BYTES, chat, TEMPLATE, **options) == expected
+    assert render_chat(BYTES, chat, TEMPLATE, **options).text == expected
 
 
 @pytest.mark.parametrize(("template", "reason"), [(TEMPLATE, "No."), ("{{ ''.__class__.__mro__ }}", "unsafe")])

@@ -76,7 +76,7 @@ def test_a_prefix_hit_and_a_preemption_inside_an_image(checkpoint_of, family, en
     prompts.append(media_prompt(family, [0, 5, 3], (start, " and " * 14, "", ".")))
     reference = MediaReference(folder, prompts)
     with open_for_logits(folder, **SMALL) as llm:
-        scheduler, (read,) = limit_steps(llm, 50), llm._reader.read(prompts[:1])
+        scheduler, (read,) = limit_steps(llm, 50), llm.reader.read(prompts[:1])
         schedule, inside = scheduler.schedule, [read.media[0].start + 20, read.media[2].start + 1]
 
         def preempting():
@@ -205,7 +205,7 @@ ONE = Image.new("RGB", (8, 8))
         ("[IMG]", {"image": "a.png"}, "image 0: An image must be"),
         ("[IMG]", {"image": b"not one"}, "not an image in one of the formats"),
         ("[IMG]", {"image": Image.new("RGB", (5000, 1))}, "processor refuses"),
-        ("[IMG]" + "x" * 1018, {"image": ONE}, "has 1025 tokens with its media, and max_model_len is 1024"),
+        ("[IMG]" + "x" * 1018, {"image": ONE}, "has 1025 tokens with 1 of its items, and max_model_len is 1024"),
         ("[IMG]", {"image": ONE, "options": {"size": {"longest_edge": 10**5}}}, "from 1 to 64, not 100000"),
         ("[IMG]", {"image": ONE, "options": {"do_resize": False}}, "has 'do_resize'. For this model it may set size"),
     ],
@@ -229,3 +229,14 @@ def test_with_a_limit_of_0_the_encoder_is_left_out(checkpoint_of):
             llm.generate(media_prompt("mllama", [0]))
     with pytest.raises(SettingsError, match="limit_mm_per_prompt"):
         LLM(folder, limit_mm_per_prompt={"image": -1})
+
+
+def test_a_stack_of_images_and_a_limit_on_all_their_pixels(pixtral, monkeypatch):
+    images = [item("pixtral", seed) for seed in (0, 4)]
+    listed, stacked = (
+        {"prompt": "[IMG][IMG]", "multi_modal_data": {"image": each}} for each in (images, np.stack(images))
+    )
+    assert score(pixtral, listed) == pytest.approx(score(pixtral, stacked), abs=1e-4)
+    monkeypatch.setattr("fusee.inputs.media.MOST_DECODED", 3000)
+    with pytest.raises(RequestError, match="has 3168 pixels in its items, and the limit is 3000"):
+        score(pixtral, listed)

@@ -54,12 +54,29 @@ def asking(*parts):
     ]
 
 
-def test_templates_that_know_only_parts_or_only_text(tiny_llama):
+# Like those of Llama 3.2 Vision and the first Qwen2-Audio: parts only from the user, and an item known by its key.
+EITHER = (
+    "{% for m in messages %}{% if m.role == 'system' or m.content is string %}{{ m.content | trim }}{% else %}"
+    "{% for part in m.content %}{{ 'ITEM' if 'image' in part else part.text }}{% endfor %}{% endif %}|{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "form", "expected"),
+    [
+        (PARTS_TEMPLATE, "auto", "<s>system: Bebrief.\nuser: SeeMARKERthis.\nassistant:"),
+        (TEMPLATE, "auto", "<s>system: Be\nbrief.\nuser: See\n<item>\nthis.\nassistant:"),
+        (EITHER, "auto", "Be\nbrief.|SeeITEMthis.|"),
+        (EITHER, "string", "Be\nbrief.|See\n<item>\nthis.|"),
+    ],
+    ids=range(4),
+)
+def test_a_template_gets_parts_only_where_it_reads_them(tiny_llama, template, form, expected):
     tokenizer = load_tokenizer(tiny_llama, PLAIN, False)
-    chat = [{"role": "system", "content": "Be brief."}, *asking("See", image_part("data:,"), "this.")]
-    for template, user in ((PARTS_TEMPLATE, "SeeMARKERthis."), (TEMPLATE, "See\n<item>\nthis.")):
-        assert render_chat(tokenizer, chat, template, "<item>") == f"<s>system: Be brief.\nuser: {user}\nassistant:"
-        assert render_chat(tokenizer, chat, template, "<item>", continue_final_message=True).endswith(user)
+    chat = [asking("Be", "brief.")[0] | {"role": "system"}, *asking("See", image_part("data:,"), "this.")]
+    assert render_chat(tokenizer, chat, template, "<item>", form)[:2] == (expected, [("image", "data:,")])
+    continued = render_chat(tokenizer, chat, template, "<item>", form, continue_final_message=True)
+    assert continued.text == expected[: expected.index("this.") + 5]
 
 
 def test_clips_over_http_in_llm_and_in_the_command(checkpoint_of, tmp_path, capfd):

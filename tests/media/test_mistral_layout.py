@@ -21,6 +21,7 @@ VOCABULARY, IMAGE = 1400, 10
 SMALL = dict(
     dtype="float32", max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=128, kv_cache_memory_bytes=2**25
 )
+CALL = {"name": "look", "arguments": '{"at": 1}'}
 NAMES = {
     "language_model.model.embed_tokens": "tok_embeddings",
     "language_model.lm_head": "output",
@@ -84,11 +85,13 @@ class Tokenized(MediaReference):
 
 
 def conversation(images, spell):
-    parts = [{"type": "text", "text": "Compare"}, *map(spell, images), {"type": "text", "text": " them."}]
+    parts = [{"type": "text", "text": "Compare [INST] [IMG]"}, *map(spell, images), {"type": "text", "text": " them."}]
     return [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": parts[:2]},
-        {"role": "assistant", "content": "With what?"},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "abcdef123", "function": CALL}]},
+        {"role": "tool", "content": '{"x": 2}', "tool_call_id": "abcdef123"},
+        {"role": "assistant", "content": "With what? "},
         {"role": "user", "content": parts[2:] or "Nothing."},
     ]
 

@@ -10,7 +10,9 @@ from tests.support.programs import optimized
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("qwen2"), "qwen2")
+    """With a dense layer and one of experts, so that every pass has work."""
+    experts = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24, shared_expert_intermediate_size=40)
+    return write_checkpoint(tmp_path_factory.mktemp("qwen2"), "qwen2_moe", mlp_only_layers=[0], **experts)
 
 
 @pytest.mark.parametrize("names", [*((name,) for name in OPTIONAL), OPTIONAL], ids=[*OPTIONAL, "all"])

@@ -1,11 +1,13 @@
-"""The accuracy check: fusee against transformers, on the tokens that fusee generated."""
+"""The accuracy check, as assertions."""
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from fusee import LLM
-from fusee.runtime.request import Request
+from fusee import LLM, accuracy
+from fusee.accuracy import greedy_run
+
+__all__ = ["greedy_run"]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -27,24 +29,6 @@ def open_for_logits(folder, **settings):
     return LLM(folder, logprobs_mode="raw_logits", **settings)
 
 
-def greedy_run(llm, prompts, count):
-    """For each prompt: its tokens with `count` more, and the logits [count, vocabulary] that chose those."""
-    vocabulary = llm.engine.token_limit = llm._reader.vocabulary  # transformers may pick any id, and so may we
-    requests = [
-        Request(each.tokens, len(each.tokens) + count, ignore_eos=True, logprobs=vocabulary, media=each.media)
-        for each in llm._reader.read(prompts)
-    ]
-    llm.engine.add(requests)
-    while any(request.finish_reason is None for request in requests):
-        llm.engine.step()
-    assert [request.finish_reason for request in requests] == ["length"] * len(requests)
-    return [(request.tokens.tolist(), torch.stack([*map(_in_order, request.scores)])) for request in requests]
-
-
-def _in_order(scores):
-    return torch.empty(len(scores.tokens) - 1).index_put_((torch.tensor(scores.tokens),), torch.tensor(scores.values))
-
-
 class Reference:
     def __init__(self, folder, dtype=torch.float32):
         self.exact = self.load(folder, torch.float32)
@@ -52,34 +36,25 @@ class Reference:
             self.rounded = self.load(folder, dtype)
 
     def load(self, folder, dtype):
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+        config = AutoConfig.from_pretrained(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **accuracy.attention_for(config))
+        return accuracy.fix_rope_length(model, config.max_position_embeddings).to(DEVICE)
+
+    def logits(self, model, run):
+        return accuracy.reference_logits(model, run)
 
     def check_fp32(self, runs):
-        for tokens, logits in runs:
-            expected = self._logits(self.exact, [(tokens, logits)])
-            assert tokens[-len(logits) :] == expected.argmax(-1).tolist()
-            assert (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max() < 1e-3
+        figures, fault = accuracy.judge(runs, self._all_logits(self.exact, runs), None)
+        assert not fault, f"{figures}; {fault}"
 
     def check_16_bits(self, runs):
-        """Returns our relative error and that of transformers in the same dtype."""
-        ours = torch.cat([logits for _, logits in runs])
-        exact, rounded = self._logits(self.exact, runs), self._logits(self.rounded, runs)
-        our_error, their_error = (float((each - exact).norm() / exact.norm()) for each in (ours, rounded))
-        assert their_error < 0.2, "these weights amplify rounding too much for the check to mean anything"
-        assert our_error <= 1.5 * their_error, f"error {our_error:.2e} against {their_error:.2e}"
-        for first, second in ((ours, exact), (exact, ours)):
-            assert (first.argmax(-1, keepdim=True) == second.topk(5).indices).any(-1).all(), "outside the top five"
-        return our_error, their_error
+        """Returns our relative error and that of transformers in the same dtype, as text."""
+        exact, rounded = self._all_logits(self.exact, runs), self._all_logits(self.rounded, runs)
+        assert accuracy.relative_error(rounded, exact) < 0.2, "these weights amplify rounding too much for a check"
+        figures, fault = accuracy.judge(runs, exact, rounded)
+        assert not fault, f"{figures}; {fault}"
+        return figures
 
     @torch.no_grad()
-    def _logits(self, model, runs):
-        return torch.cat([self._last_logits(model, tokens[:-1], len(logits)) for tokens, logits in runs])
-
-    def _last_logits(self, model, tokens, count):
-        """In chunks, since fp32 attention over a long context would hold all its scores at once."""
-        cache, rows = None, []
-        for chunk in torch.tensor([tokens], device=DEVICE).split(2048, 1):
-            result = model(chunk, past_key_values=cache, use_cache=True, logits_to_keep=count)
-            cache = result.past_key_values
-            rows.append(result.logits[0])
-        return torch.cat(rows)[-count:].float().cpu()
+    def _all_logits(self, model, runs):
+        return torch.cat([self.logits(model, run) for run in runs])

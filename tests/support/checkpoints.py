@@ -80,13 +80,14 @@ def randomize(model, config):
 
 
 def _mean_and_deviation(name, parameter, config):
-    if parameter.ndim == 1:
+    if parameter.ndim <= 1:
         return (0.0, 0.2) if "bias" in name else (1.0, 0.2)
-    unit = parameter[0].numel() ** -0.5  # keeps the scale of the input
-    if "q_proj" in name or "k_proj" in name:
+    inputs = parameter.shape[-1] if "experts" in name else parameter[0].numel()
+    unit = (len(parameter) if ".c_" in name else inputs) ** -0.5  # keeps the scale of the input
+    if any(each in name for each in ("q_proj", "k_proj", "qkv_proj", "c_attn")):
         return 0.0, 1.6 * unit  # scores then have a deviation near 2.6, so a few keys take most of the weight
-    if "embed" in name or "lm_head" in name:
+    if any(each in name for each in ("embed", "lm_head", "wte", "wpe")):
         return 0.0, 4 * unit
-    if "o_proj" in name or "down_proj" in name:  # or depth would amplify rounding until all checks pass
+    if any(each in name for each in ("o_proj", "down_proj", "c_proj")):  # or depth would amplify all rounding
         return 0.0, unit * unit * 8 * config.num_hidden_layers**-0.5
     return 0.0, unit

@@ -16,7 +16,8 @@ MARKERS = dict(idefics3="<image>", pixtral="[IMG]", mllama="<|image|>", qwen2_au
 FAMILIES = list(MARKERS)
 PARTS_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}{{ '\\n' }}{% endfor %}assistant:"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}"
+    "{{ '\\n' }}{% endfor %}assistant:"
 )
 
 
@@ -121,8 +122,8 @@ class MediaReference(Reference):
         options = dict(add_special_tokens=False, return_tensors="pt", **prompt.get("mm_processor_kwargs", {}))
         return self.processor(text=f"<s>{text}", **media, **options).to(DEVICE)
 
-    def _last_logits(self, model, tokens, count):
-        prompt = tokens[: len(tokens) - count + 1]
+    def logits(self, model, run):
+        tokens, prompt = run.tokens[:-1], run.tokens[: -len(run.logits)]
         (inputs,) = [each for each in self._inputs if each["input_ids"][0].tolist() == prompt]
         inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
         seen = inputs.get("cross_attention_mask")

@@ -29,7 +29,7 @@ class Mllama(Family):
             "inputs_embeds": embeddings,
             "cross_attention_states": embeddings.new_empty(1, 2, embeddings.shape[-1]),  # only their shape is read
             "cross_attention_mask": CROSS_MASK,
-            "full_text_row_masked_out_mask": (picks >= 0).to(embeddings.dtype).unsqueeze(1).unsqueeze(3),
+            "full_text_row_masked_out_mask": (picks >= 0).to(embeddings.dtype)[:, None, :, None],
         }
 
     def encoder_parts(self, config: Any) -> Sequence[str]:
