@@ -83,7 +83,8 @@ def tables(results):
     counts = {outcome: len(each) for outcome, each in by_outcome.items()}
     lines = [
         f"`make sweep` wrote this with transformers {transformers.__version__}. Of its {len(results)} causal language "
-        f"models, {counts['matches']} match,\n{counts['refused']} are refused, and {counts['unshrunk']} could not be shrunk.",
+        f"models, {counts['matches']} match,",
+        f"{counts['refused']} are refused, and {counts['unshrunk']} could not be shrunk.",
         "\n| `model_type` | Launches a layer at batch 1 | Of those, unfused |\n|---|---|---|",
         *(f"| `{family}` | {launches} | {unfused} |" for family, (launches, unfused) in by_outcome["matches"].items()),
         "\n| Refused because | `model_type` |\n|---|---|",

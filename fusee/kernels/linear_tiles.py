@@ -79,9 +79,7 @@ def packed_tiles(
 def expert_vector_tile(depth: int, is_second: bool) -> VectorTile:
     """The second product reads all of a token's experts in one program, so that needs more threads."""
     padded = power_of_two(depth)
-    return VectorTile(
-        2 if is_second or padded > 4096 else 4, padded, min(max(padded // (256 if is_second else 1024), 1), 16)
-    )
+    return VectorTile(2, padded, min(max(padded // (256 if is_second else 512), 1), 16))
 
 
 def grouped_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) -> MatrixTile:

@@ -155,7 +155,10 @@ class Testbed:
             fields.TOKEN_LIMIT: torch.tensor([self.program.logits.width]),
             fields.NOISE_KEYS: torch.zeros(self.requests, 2),
             fields.LAST_SAMPLED: torch.zeros(self.requests),
-            **{fields.cache_slots(group): slots[:, group] for group in range(groups)},
+            **{
+                fields.cache_slots(group): slots[:, group].clone(memory_format=torch.contiguous_format)
+                for group in range(groups)
+            },
         }
 
 
