@@ -55,7 +55,7 @@ def test_fp32_and_bf16_past_the_window_and_the_original_context(folder_of, name,
     for dtype, check in (("float32", reference.check_fp32), ("bfloat16", reference.check_16_bits)):
         with open_for_logits(folder_of(name), dtype=dtype, **SMALL) as llm:
             poison_cache(llm.engine.runner)
-            record_property(dtype, check(greedy_run(llm, PROMPTS, 16) + greedy_run(llm, PROMPTS[2:3], 16)))
+            record_property(dtype, check(greedy_run(llm, PROMPTS, 40) + greedy_run(llm, PROMPTS[2:3], 16)))
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "phi3"])

@@ -87,7 +87,7 @@ def _mean_and_deviation(name, parameter, config):
     if any(each in name for each in ("q_proj", "k_proj", "qkv_proj", "c_attn")):
         return 0.0, 1.6 * unit  # scores then have a deviation near 2.6, so a few keys take most of the weight
     if "experts.down_proj" in name:  # or the few rows where rounding picks another expert would be all of the error
-        return 0.0, unit * unit * 2 * config.num_hidden_layers**-0.5
+        return 0.0, unit * unit * config.num_hidden_layers**-0.5
     if any(each in name for each in ("embed", "lm_head", "wte", "wpe")):
         return 0.0, 4 * unit
     if any(each in name for each in ("o_proj", "down_proj", "c_proj")):  # or depth would amplify all rounding
