@@ -18,8 +18,9 @@ from fusee.kernels.step_inputs import POSITIONS
 from fusee.llm import LLM
 from fusee.models.checkpoint import Checkpoint
 from fusee.models.families.family import family_of
-from fusee.models.module import read_config
+from fusee.models.module import read_config, runs_own_code
 
+PAST_THE_WINDOW = 600
 GENERATED, COMPARED = 16, 20  # tokens; and the last ones whose values are compared, some of them the prompt's
 TEXT = (
     "A spring pulls hardest when it is fully wound, so early clocks ran fast in the morning and slow at night. "
@@ -28,12 +29,14 @@ TEXT = (
 )
 
 
-def check_model(arguments: Mapping[str, Any], length: int) -> str:
+def check_model(arguments: Mapping[str, Any], length: int | None) -> str:
     """`arguments` are those of `LLM`. Returns the report, or raises with it."""
     with LLM(**{**arguments, "logprobs_mode": "raw_logits", "language_model_only": True}) as llm:
         longest, checkpoint, dtype = llm.reader.max_model_len, llm.checkpoint, llm.program.storages[0].dtype
         (paragraph,) = llm.reader.tokenizer.encode([TEXT], add_special_tokens=False)
         (opening,) = llm.reader.tokenizer.encode(["A"], add_special_tokens=True)
+        windows = [each for each in llm.program.windows if each and each < longest]
+        length = length or max(windows, default=0) + PAST_THE_WINDOW
         count = min(GENERATED, longest // 2)
         tokens = (opening + paragraph * (length // len(paragraph) + 1))[: min(length, longest - count)]
         run, values = _run_and_read_values(llm, tokens, count)
@@ -79,16 +82,21 @@ def _reference(
     if quantized := checkpoint.config.get("quantization_config"):
         config.quantization_config = quantized
     kind = getattr(transformers, family.architecture if family else "AutoModelForCausalLM")
-    options = {"config": config, "dtype": dtype, "trust_remote_code": trusted, **accuracy.attention_for(config)}
+    options = {
+        "config": config,
+        "dtype": dtype,
+        "trust_remote_code": runs_own_code(config),
+        **accuracy.attention_for(config),
+    }
     try:
         model = accuracy.fix_rope_length(kind.from_pretrained(checkpoint.folder, **options), length)
+        torch.cuda.empty_cache()
+        if torch.cuda.is_available() and model.get_memory_footprint() < 0.8 * torch.cuda.mem_get_info()[0]:
+            model.cuda()
+        cache = transformers.DynamicCache()
+        logits = [accuracy.reference_logits(model, run, None if index else cache) for index, run in enumerate(runs)]
     except Exception as error:  # such as for a 4-bit format whose library is not installed
-        raise CheckpointError(f"transformers cannot load this checkpoint to compare with: {summary(error)}") from error
-    torch.cuda.empty_cache()
-    if torch.cuda.is_available() and model.get_memory_footprint() < 0.8 * torch.cuda.mem_get_info()[0]:
-        model.cuda()
-    cache = transformers.DynamicCache()
-    logits = [accuracy.reference_logits(model, run, None if index else cache) for index, run in enumerate(runs)]
+        raise CheckpointError(f"transformers cannot run this checkpoint to compare with: {summary(error)}") from error
     values = [each.values[0, :, -COMPARED:].float().cpu() for each in cache.layers if each.values is not None]
     return torch.cat(logits), values
 

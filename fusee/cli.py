@@ -200,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = _command(commands, "check", _check, "compare a model's results with those of transformers", serves=True)
     add("model", help=model)
-    add("--length", type=count, default=600, help="tokens in the longest prompt (default: 600)")
+    add("--length", type=count, help="tokens in the longest prompt (default: 600 past any window)")
 
     add = _command(commands, "dump", _dump, "write every graph, plan and kernel of a model")
     add("model", help=model)

@@ -84,6 +84,18 @@ def test_the_gpu_plan_in_the_interpreter(name, tmp_path, monkeypatch):
         Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([30]), 2))
 
 
+def test_a_config_whose_fields_pick_another_class(tmp_path):
+    write_shrunk(tmp_path, "mistral", layer_types=["full_attention", *["sliding_attention"] * 3])
+    with open_for_logits(tmp_path, dtype="float32", **SMALL) as llm:
+        assert llm.program.windows[:2] == (None, WINDOW)
+        Reference(tmp_path).check_fp32(greedy_run(llm, PROMPTS, 4))
+
+
+def test_attention_is_split_in_all_layers_or_in_none(tmp_path):
+    program = program_of(write_shrunk(tmp_path, "cohere2", logit_scale=1.0), tensor_parallel_size=2)
+    assert {cache.page.heads for cache in program.caches} == {2}
+
+
 def test_experts_that_are_stored_stacked(folder_of, tmp_path):
     AutoModelForCausalLM.from_pretrained(write_shrunk(tmp_path, "mixtral")).save_pretrained(
         tmp_path, save_original_format=False

@@ -24,7 +24,7 @@ REARRANGING = frozenset(
 RESHAPING = frozenset({"view", "reshape", "flatten", "unflatten"})
 # These work along the axes in their `dim` argument.
 ALONG_AXES = frozenset(
-    {"slice", "select", "cat", "gather", "scatter", "repeat_interleave", "topk", "sort", "cumsum", "squeeze"}
+    {"slice", "select", "cat", "concat", "gather", "scatter", "repeat_interleave", "topk", "sort", "cumsum", "squeeze"}
     | {"mean", "sum", "amax", "max", "argmax", "var", "linalg_vector_norm", "softmax", "log_softmax"}
 )
 # These work along the last axes of one argument: (its place, the number of axes or the argument that lists them).

@@ -1,6 +1,7 @@
 """Build transformers' module for a job on the meta device, ready to be traced."""
 
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def build_model(job: Job, attention: str) -> Model:
     scheme, config = scheme_of(job.config), read_config(job.config, job.remote_code)
     _refuse_recurrence(config)
     max_model_len, family = _length(config, job.max_model_len), family_of(job.config)
-    trusted = job.remote_code is not None and config.model_type not in CONFIG_MAPPING
+    trusted = runs_own_code(config)
     try:
         with torch.device("meta"):
             if family:
@@ -82,20 +83,20 @@ def read_config(given: Mapping[str, Any], remote_code: Path | None = None) -> An
         remedy = " Pass trust_remote_code to run the checkpoint's code." if "auto_map" in given else ""
         raise UnsupportedModelError(f"transformers does not know the model_type {kind!r} in config.json.{remedy}")
     try:
+        fields = json.dumps({name: value for name, value in given.items() if name != "quantization_config"})
         own = None if kind in CONFIG_MAPPING else AutoConfig.from_pretrained(remote_code, trust_remote_code=True)
-        fields = {name: value for name, value in given.items() if name != "quantization_config"}
-        config = (CONFIG_MAPPING[kind] if own is None else type(own)).from_dict(_decoded(fields))
+        with tempfile.TemporaryDirectory(prefix="fusee-") as folder:  # only from a file may the fields pick the class
+            Path(folder, "config.json").write_text(fields)
+            config = (AutoConfig if own is None else type(own)).from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = "" if own is None else own.name_or_path  # where the model's code is found
         return config
     except Exception as error:
         raise CheckpointError(f"transformers refuses config.json: {' '.join(str(error).split())}") from error
 
 
-def _decoded(fields: Mapping[str, Any]) -> Any:
-    """A copy. transformers spells a number that JSON lacks as {"__float__": "Infinity"}."""
-    return json.loads(
-        json.dumps(fields), object_hook=lambda each: float(each["__float__"]) if [*each] == ["__float__"] else each
-    )
+def runs_own_code(config: Any) -> bool:
+    """Of a config from `read_config`. transformers' own class is preferred to a checkpoint's."""
+    return config.model_type not in CONFIG_MAPPING
 
 
 def _refuse_recurrence(config: Any) -> None:

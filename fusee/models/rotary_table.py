@@ -56,9 +56,18 @@ def _serves_an_encoder(rotary: Any, config: Any, text: Any) -> bool:
     return any(getattr(rotary, "config", text) is each for each in others if each is not text)
 
 
+def _settings(rotary: torch.nn.Module) -> dict[str, Any]:
+    plain = {name: each for name, each in vars(rotary).items() if isinstance(each, int | float | str | dict)}
+    shapes = {name: each.shape for name, each in rotary.named_buffers()}
+    return {name: each for name, each in plain.items() if name != "training" and name[0] != "_"} | shapes
+
+
 def _table(rotary: Any, length: int, *layer_type: str) -> tuple[torch.Tensor, bool]:
     try:
-        cosines, sines = type(rotary)(rotary.config)(torch.zeros(1), torch.arange(length)[None], *layer_type)
+        rebuilt = type(rotary)(rotary.config)  # the model's own is on the meta device
+        if _settings(rebuilt) != _settings(rotary):
+            raise ValueError("it depends on more than its config")
+        cosines, sines = rebuilt(torch.zeros(1), torch.arange(length)[None], *layer_type)
     except Exception as error:
         raise UnsupportedModelError(f"Cannot tabulate {type(rotary).__name__}: {summary(error)}") from error
     if cosines.shape[:-1] != (1, length):

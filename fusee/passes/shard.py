@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from fusee.errors import UnsupportedModelError
 from fusee.kernels.attention import Attention
 from fusee.kernels.collectives import AllGather, AllReduce
 from fusee.kernels.experts import Experts
@@ -30,10 +29,12 @@ Region: TypeAlias = dict[fx.Node, tuple[int, Split]]  # for each node, the axis 
 
 
 def shard(graph: fx.Graph, ranks: int) -> int:
-    count = sum(_block(node, ranks) for node, _ in operations(graph, Linear))
+    blocks = {node: region for node, _ in operations(graph, Linear) if (region := _region(node, ranks))}
+    attentions = {node for node, _ in operations(graph, Attention)}
+    if not attentions <= {node for region in blocks.values() for node in region}:  # all pages must be of one form
+        blocks = {node: region for node, region in blocks.items() if attentions.isdisjoint(region)}
+    count = sum(_block(node, ranks) for node in blocks)
     count += sum(_experts(node, experts, ranks) for node, experts in operations(graph, Experts))
-    if len({attention.cache.page for _, attention in operations(graph, Attention)}) > 1:
-        raise UnsupportedModelError("Only some of this model's attention layers can be split among ranks.")
     for node, linear in operations(graph, Linear):
         if SAMPLES in value_of(node).shape and _is_stored(linear.weight):  # the output head
             _by_outputs(node, _split_table(value_of(node).width, ranks))
@@ -45,7 +46,8 @@ def shard(graph: fx.Graph, ranks: int) -> int:
     return count
 
 
-def _block(last: fx.Node, ranks: int) -> bool:
+def _region(last: fx.Node, ranks: int) -> Region | None:
+    """All that is split if this product ends a block."""
     linear: Any = last.args[0]
     source, region = linear.prologue.source, Region()
     if attention := operation_of(source, Attention):
@@ -53,9 +55,15 @@ def _block(last: fx.Node, ranks: int) -> bool:
     else:
         split = _split_channels(value_of(source).width, ranks)
     if not _is_stored(linear.weight, linear.epilogue.bias) or not _collect(source, 2, split, region):
+        return None
+    return None if any(user is not last and user not in region for node in region for user in node.users) else region
+
+
+def _block(last: fx.Node, ranks: int) -> bool:
+    if not (region := _region(last, ranks)):  # an earlier block has taken one of its products
         return False
-    if any(user is not last and user not in region for node in region for user in node.users):
-        return False
+    linear: Any = last.args[0]
+    source, (_, split) = linear.prologue.source, region[linear.prologue.source]
     full, layer = value_of(source).shape, linear.weight.meta["recipe"]
     for node, (axis, own) in region.items():
         _narrow(node, axis, own)
@@ -128,6 +136,8 @@ def _split_inputs(node: Any, axis: int, split: Split, shape: Any) -> list[tuple[
         if any(each % len(shape) == axis for each in (along if isinstance(along, list) else [along])):
             return None
     elif node.target not in CASTS and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return None
+    if any("value" not in each.meta for each in node.all_input_nodes):
         return None
     # Broadcasting lines the axes up from the end. An input with one entry there, or none, is needed whole.
     places = [(each, axis + len(value_of(each).shape) - len(shape)) for each in node.all_input_nodes]

@@ -1,12 +1,12 @@
 import pytest
 import torch
 from torch.nn import functional
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaModel
 
 from fusee.errors import UnsupportedModelError
 from tests.support.accuracy import Reference, greedy_run, open_for_logits, random_prompts
 from tests.support.checkpoints import write_checkpoint
-from tests.support.programs import optimized
+from tests.support.programs import optimized, program_of
 
 MIXING = {
     "running sum": lambda x: x.cumsum(1),
@@ -49,6 +49,13 @@ def test_a_change_that_another_view_would_show_is_refused(tmp_path, monkeypatch,
     add_to_each_mlp(monkeypatch, change)
     with pytest.raises(UnsupportedModelError, match="in place"):
         optimized(tmp_path, "llama", num_hidden_layers=1)
+
+
+def test_a_rotary_module_that_was_changed_after_it_was_made(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "llama")
+    monkeypatch.setattr(LlamaModel, "post_init", lambda self: setattr(self.rotary_emb, "attention_scaling", 1.3))
+    with pytest.raises(UnsupportedModelError, match="more than its config"):
+        program_of(tmp_path)
 
 
 def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_cache):
