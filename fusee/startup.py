@@ -47,7 +47,9 @@ class Started(NamedTuple):
 
 
 def start(
-    settings: Settings, announce: Callable[[Mapping[str, bytes], MediaOrigin | None], object] | None = None
+    settings: Settings,
+    announce: Callable[[Mapping[str, bytes], MediaOrigin | None], object] | None = None,
+    gentle_rows: int = 0,
 ) -> Started:
     """`announce` is given the tokenizer's files, and what media need, before the weights are loaded."""
     follow_unless_first(settings)
@@ -79,7 +81,7 @@ def start(
         on_failure.pop_all()
     own_end = tokenizer.special_token_id("eos_token")
     end_tokens = checkpoint.end_tokens | (set() if own_end is None else {own_end})
-    engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width))
+    engine = Engine(runner, settings, end_tokens, min(tokenizer.id_limit, program.logits.width), gentle_rows)
     reader = PromptReader(tokenizer, program.logits.width, runner.capacity.max_model_len)
     return Started(engine, reader, checkpoint, program, media, group.check if group else lambda: None)
 

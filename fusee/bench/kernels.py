@@ -40,7 +40,7 @@ def bench_kernels(
         card.load(program.plan.binaries if program.plan else {})
         ceilings = measure_ceilings(card)
         print(f"{ceilings} The library is cuBLAS's bare product, or SDPA.\n{HEADER}")
-        for size, decode_only in buckets:
+        for size, decode_only, _ in buckets:
             for case in cases(program, card, size, context, not decode_only):
                 rows.append(measure(case, peers, ceilings))
                 print(_line(rows[-1]), flush=True)

@@ -34,7 +34,7 @@ def program_for(settings: Settings, target: Target) -> Program:
 def bucket_for(program: Program, rows: int, prefill: bool) -> BodyBucket:
     """The bucket that a step of this many rows is padded to."""
     assert program.plan is not None
-    kind = [each for each in program.plan.bodies if each.decode_only != prefill]
+    kind = [each for each in program.plan.bodies if each.decode_only != prefill and not each.contexts]
     fitting = [each for each in kind if not prefill or each.tokens <= program.max_model_len]
     if not fitting or rows > fitting[-1].tokens:
         limit = "max_num_batched_tokens or max_model_len" if prefill else "max_num_seqs"

@@ -15,7 +15,8 @@ import torch
 
 from fusee.inputs.media_items import MediaForm
 from fusee.kernels.aten import Aten, Size
-from fusee.kernels.attention import Attention, AttentionForm, AttentionTile
+from fusee.kernels.attention import Attention
+from fusee.kernels.attention_loop import AttentionForm, AttentionTile
 from fusee.kernels.collectives import AllGather, AllReduce
 from fusee.kernels.epilogue import Epilogue, EpilogueForm
 from fusee.kernels.experts import ExpertForm, Experts

@@ -64,6 +64,8 @@ class AttentionTracer:
         if unknown or dropout:
             raise UnsupportedModelError(f"This model's attention takes {unknown or 'dropout'}, and fusee's does not.")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        if not scale > 0:
+            raise UnsupportedModelError(f"This model scales its attention by {scale}, and fusee's must be above 0.")
         if (
             attention_mask is CROSS_MASK and not softcap
         ):  # the encoder makes these keys and values, so their products go unused

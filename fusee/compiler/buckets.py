@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from fusee.kernels.instructions import LONG, SHARED
 from fusee.program.program import BodyBucket
+
+FEW_ROWS = 8  # up to here attention is tiled for short contexts, unless they are long; from here prefixes are shared
 
 
 def decode_sizes(most: int) -> list[int]:
@@ -11,8 +14,12 @@ def decode_sizes(most: int) -> list[int]:
 
 def body_buckets(max_sequences: int, max_tokens: int) -> list[BodyBucket]:
     mixed = [size for size in (16, 32, 64, 96, *_from_128(max_tokens)) if size < max_tokens] + [max_tokens]
-    return [BodyBucket(size, True) for size in decode_sizes(max_sequences)] + [
-        BodyBucket(size, False) for size in mixed
+    decodes = decode_sizes(max_sequences)
+    return [
+        *(BodyBucket(size, True) for size in decodes),
+        *(BodyBucket(size, True, LONG) for size in decodes if size <= FEW_ROWS),
+        *(BodyBucket(size, True, SHARED) for size in decodes if size >= FEW_ROWS),
+        *(BodyBucket(size, False) for size in mixed),
     ]
 
 

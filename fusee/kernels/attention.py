@@ -1,43 +1,31 @@
 """Attention over the paged cache: causal, or over images. One loop serves decode tiles and prefill tiles."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from fusee.kernels.attention_loop import AttentionForm, AttentionTile, empty_softmax, first_key, head_cells, sweep
 from fusee.kernels.attention_reference import attend_tiles
-from fusee.kernels.instructions import Bucket, Choice, Instruction, Launch, Target, launch, power_of_two, scratch
-from fusee.kernels.kv_cache import LayerCache, PageForm, head_offset
+from fusee.kernels.instructions import (
+    LONG,
+    SHARED,
+    Bucket,
+    Choice,
+    Instruction,
+    Launch,
+    Target,
+    launch,
+    power_of_two,
+    scratch,
+)
+from fusee.kernels.kv_cache import LayerCache, head_offset
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
+from fusee.kernels.shared_prefix import plan_prefixes, prefix_results, prefix_softmax
 from fusee.kernels.step_inputs import PAGE_TABLES, TILE_ROWS, tile_bounds
 from fusee.kernels.values import TOKENS, Operand, Step, Value
-
-
-@dataclass(frozen=True)
-class AttentionForm:
-    heads: int
-    page: PageForm
-    channels: int  # the head size, padded for the tensor cores
-    scale: float  # for exponentials in base 2
-    window: int  # 0 for none
-    groups: int
-    cross: bool
-    cap: float  # in base 2 as well; 0 for none
-
-
-@dataclass(frozen=True)
-class AttentionTile:
-    """A program attends with `lanes` queries: one token's heads that share keys, or one head's tokens."""
-
-    lanes: int
-    keys: int  # read per iteration
-    warps: int
-    stages: int
-    shortest_split: int = 0  # decode: the fewest keys worth a program of their own
-    prefetch: int = 0  # decode: the keys to pull into L2 before the queries are ready
 
 
 class Attention(NamedTuple):
@@ -58,6 +46,8 @@ class Attention(NamedTuple):
     def choice(self, output: Value, bucket: Bucket) -> Choice:
         """Of the decode tile."""
         decodes = min(bucket.sizes[TOKENS], bucket.max_sequences)
+        if bucket.contexts == LONG:
+            return Choice((decodes, self.cache.window, LONG), (self._tile(bucket.target, decodes, self._is_whole),))
         tiles = (self._tile(bucket.target, count) for count in (decodes, 1, 16, 2**16))
         return Choice((decodes, self.cache.window), tuple(dict.fromkeys(tiles)))
 
@@ -69,6 +59,9 @@ class Attention(NamedTuple):
             instructions.append(self.cache.plan_write(self.keys, self.values, bucket))
         if prefills:
             instructions.append(self.plan_prefill(self._tile(bucket.target, 0), prefills, output, bucket))
+        if self._shares(bucket):
+            tile = self._tile(bucket.target, 0)
+            instructions.append(plan_prefixes(self._pointers(output), self.cache.group, self._form(), tile, bucket))
         return [*instructions, self.plan_decode(self.choice(output, bucket).tile(bucket), decodes, output, bucket)]
 
     def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
@@ -86,10 +79,18 @@ class Attention(NamedTuple):
         weights = scratch("part_weights", (form.page.heads, workers, members), torch.float32)
         merging = parts, weights, arrival_counters(form.page.heads * workers)
         arguments = self._pointers(output), self.cache.tiles.decode, self.cache.tiles.counts, self.cache.group, merging
-        constants = {"FORM": form, "TILE": tile, "MEMBERS": members}
-        return launch(
-            decode_attention, bucket, (workers, form.page.heads), arguments, tile.warps, tile.stages, **constants
-        )
+        prefixes = prefix_results(form, bucket) if self._shares(bucket) else ()
+        constants: dict[str, Any] = {"FORM": form, "TILE": tile, "MEMBERS": members}
+        grid = workers, form.page.heads
+        return launch(decode_attention, bucket, grid, (*arguments, prefixes), tile.warps, tile.stages, **constants)
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether a row sees all of its request's tokens."""
+        return not (self.cache.window or self.cache.cross)
+
+    def _shares(self, bucket: Bucket) -> bool:
+        return bucket.contexts == SHARED and self._is_whole
 
     def _pointers(self, output: Value) -> tuple[Value, ...]:
         return self.queries, self.cache.storage, PAGE_TABLES, output
@@ -101,11 +102,13 @@ class Attention(NamedTuple):
         cap = (self.cap or 0) * math.log2(math.e)
         return AttentionForm(heads, cache.page, channels, scale, window, cache.groups, cache.cross, cap)
 
-    def _tile(self, target: Target, decodes: int) -> AttentionTile:
+    def _tile(self, target: Target, decodes: int, long: bool = False) -> AttentionTile:
         """For that many decode tiles, or with none, for prefill."""
         form = self._form()
         head_bytes = form.channels * self.cache.dtype.itemsize
         lanes = max(16, power_of_two(form.heads // form.page.heads)) if decodes else 128 if head_bytes <= 256 else 32
+        if long and head_bytes <= 256:
+            return AttentionTile(lanes, 64, 4, 4, shortest_split=256, merged=32)
         if 0 < decodes * form.page.heads <= target.multiprocessors // 8 and head_bytes <= 256:
             return AttentionTile(lanes, 32, 2, 2, shortest_split=64, prefetch=64)  # bound by latency: spread thin
         if decodes * form.page.heads >= 3 * target.multiprocessors and head_bytes <= 256:
@@ -115,73 +118,6 @@ class Attention(NamedTuple):
             keys, stages = (keys, 2) if stages > 2 else (keys // 2, stages)
         crowded = 2 * decodes * form.page.heads > target.multiprocessors
         return AttentionTile(lanes, keys, 8 if lanes == 128 else 4, stages, shortest_split=512 if crowded else 128)
-
-
-@triton.jit
-def sweep(
-    state, queries, positions, storage, table, head, start, end,
-    FORM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    """Fold the keys at start..end into a running softmax. `start` is a multiple of KEYS."""
-    top, total, mixed = state
-    PAGE: tl.constexpr = FORM.page
-    channels = tl.arange(0, FORM.channels)[None, :]
-    earliest = tl.min(positions) - FORM.window + 1 if FORM.window > 0 else 0
-    for first in range(start, end, KEYS):
-        at = first + tl.arange(0, KEYS)
-        if PAGE.size >= KEYS:
-            page = tl.load(table + first // PAGE.size * FORM.groups)
-            if FORM.cross:
-                last_slot, page = page, tl.maximum(page, 0) // PAGE.size
-                filled = (page * PAGE.size + at % PAGE.size <= last_slot) & (at < end)
-            offsets = head_offset(page, head, first % PAGE.size + tl.arange(0, KEYS), PAGE)
-        else:
-            pages = tl.load(table + at // PAGE.size * FORM.groups, at < end, 0)
-            offsets = head_offset(pages, head, at % PAGE.size, PAGE)
-        addresses = storage + offsets[:, None] + channels
-        readable = channels < PAGE.head_size
-        if FORM.cross:
-            readable &= filled[:, None]
-        elif MASKED:  # a slot that this request has not written may hold NaN, and 0 * NaN is NaN
-            readable &= ((at >= earliest) & (at < end))[:, None]
-        keys = tl.load(addresses, readable, 0.0)
-        values = tl.load(addresses + PAGE.heads * PAGE.size * PAGE.head_size, readable, 0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * FORM.scale
-        if FORM.cap > 0:
-            scores = 2 * FORM.cap * tl.sigmoid(scores * (2 / FORM.cap)) - FORM.cap
-        if FORM.cross:
-            scores = tl.where(filled[None, :], scores, float("-inf"))
-        elif MASKED:
-            visible = at[None, :] <= positions[:, None]
-            if FORM.window > 0:
-                visible &= at[None, :] > positions[:, None] - FORM.window
-            scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-        top, total = new_top, total * decay + tl.sum(weights, 1)
-    if FORM.cross:  # a row that sees no image gets zeros. Any other has a weight of 1 for its top key.
-        total = tl.maximum(total, 0.5)
-    return top, total, mixed
-
-
-@triton.jit
-def empty_softmax(LANES: tl.constexpr, CHANNELS: tl.constexpr):
-    """The top score, the sum of weights and the weighted values. A finite top keeps -inf - -inf away."""
-    return tl.full((LANES,), -1e30, tl.float32), tl.zeros((LANES,), tl.float32), tl.zeros((LANES, CHANNELS), tl.float32)
-
-
-@triton.jit
-def first_key(position, FORM: tl.constexpr, KEYS: tl.constexpr):
-    return tl.maximum(position - FORM.window + 1, 0) // KEYS * KEYS if FORM.window > 0 else position * 0
-
-
-@triton.jit
-def head_cells(rows, heads, real, FORM: tl.constexpr):
-    """Offsets [lanes, channels] into the queries and the output, and their mask."""
-    channels = tl.arange(0, FORM.channels)[None, :]
-    offsets = ((rows * FORM.heads + heads) * FORM.page.head_size)[:, None] + channels
-    return offsets, real[:, None] & (channels < FORM.page.head_size)
 
 
 @triton.jit
@@ -214,7 +150,7 @@ def prefill_attention(
 
 @triton.jit
 def decode_attention(
-    pointers, tiles, tile_counts, group, merging,
+    pointers, tiles, tile_counts, group, merging, prefixes,
     FORM: tl.constexpr, TILE: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The step's requests share the programs evenly, and each cuts its context among its share."""
@@ -227,6 +163,8 @@ def decode_attention(
     tile = tiles + tl.where(index < count, index, 0) * 4
     row, position, table = tl.load(tile), tl.load(tile + 2), tables + tl.load(tile + 3) + group
     begin = first_key(position, FORM, TILE.keys)
+    if len(prefixes) > 0:  # an earlier launch has attended to the keys before this
+        begin = tl.load(prefixes[0] + 2 * row)
     stretch = tl.cdiv(tl.maximum(tl.cdiv(position + 1 - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
     splits, start = tl.cdiv(position + 1 - begin, stretch), begin + split * stretch
     end, working = tl.minimum(start + stretch, position + 1), (index < count) & (split < splits)
@@ -247,6 +185,9 @@ def decode_attention(
         cells, real = head_cells(row, key_head * SHARING + lanes, lanes < SHARING, FORM)
         queries, positions = tl.load(source + cells, real, 0.0), position + lanes * 0
         state = empty_softmax(TILE.lanes, FORM.channels)
+        if len(prefixes) > 0:
+            if (split == 0) & (begin > 0):
+                state = prefix_softmax(prefixes, row, key_head * SHARING + lanes, lanes < SHARING, state, FORM)
         top, total, mixed = sweep(
             state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True
         )
@@ -260,16 +201,16 @@ def decode_attention(
             tl.store(part_weights + members, top + tl.log2(total), lanes < SHARING)
             tl.store(parts + members[:, None] * FORM.channels + tl.arange(0, FORM.channels)[None, :], mixed, real)
             if arrives_last(arrivals + first_part, splits):
-                merge_splits(parts, part_weights, first_part, splits, output, row, key_head, FORM, MEMBERS)
+                merge_splits(parts, part_weights, first_part, splits, output, row, key_head, FORM, MEMBERS, TILE.merged)
 
 
 @triton.jit
 def merge_splits(
-    parts, part_weights, first_part, splits, output, row, key_head, FORM: tl.constexpr, MEMBERS: tl.constexpr
-):
+    parts, part_weights, first_part, splits, output, row, key_head,
+    FORM: tl.constexpr, MEMBERS: tl.constexpr, AT_ONCE: tl.constexpr,
+):  # fmt: skip
     """A softmax over the splits' results, whose scores are the base-2 logarithms of their total weights."""
     SHARING: tl.constexpr = FORM.heads // FORM.page.heads
-    AT_ONCE: tl.constexpr = 8
     members, channels = tl.arange(0, MEMBERS), tl.arange(0, FORM.channels)[None, None, :]
     top, total, mixed = empty_softmax(MEMBERS, FORM.channels)
     for first in range(0, splits, AT_ONCE):

@@ -9,6 +9,8 @@ import torch
 from fusee.kernels.values import Step, Value
 
 SCRATCH = "scratch_"
+# Decode buckets come in up to three kinds, by their requests' contexts: ordinary, long, or with prefixes in common.
+LONG, SHARED = "long", "shared"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Bucket:
     max_sequences: int
     decode_only: bool = False  # every request has one row
     tuned: Mapping[Hashable, Any] = field(default_factory=dict)  # measured tiles, which replace the rule's
+    contexts: str = ""
 
 
 class Choice(NamedTuple):

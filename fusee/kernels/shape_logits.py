@@ -25,6 +25,7 @@ from fusee.kernels.step_inputs import (
 from fusee.kernels.values import SAMPLES, Operand, Step, Value
 
 EXTRA_COLUMNS = 4  # after a row's logits: its cutoff, and padding that keeps rows aligned
+UNROLLED = tl.constexpr(8)  # blocks that are loaded together. One program reads a whole row, so it is bound by latency.
 
 
 class ShapeLogits(NamedTuple):
@@ -84,7 +85,7 @@ def survey(scores, at_least, top, temperature, VOCABULARY: tl.constexpr, BLOCK: 
     """Of the logits from `at_least` up: their count or mass, and the least. And the greatest of the others."""
     measure = tl.zeros((BLOCK,), tl.float32)
     least, greatest = tl.full((BLOCK,), float("inf"), tl.float32), tl.full((BLOCK,), float("-inf"), tl.float32)
-    for first in range(0, VOCABULARY, BLOCK):
+    for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=UNROLLED):
         tokens = first + tl.arange(0, BLOCK)
         some = tl.load(scores + tokens, tokens < VOCABULARY, float("-inf"))
         kept = some >= at_least

@@ -33,6 +33,13 @@ OWN_TILES = TileLists(TILE_COUNTS, DECODE_TILES, PREFILL_TILES)
 # after the requests' own. An image's last page is partly filled, so an entry is the slot of a page's last key, or -1.
 CROSS_TILES = TileLists(*(Value(f"cross_{each.name}", each.shape, each.dtype) for each in OWN_TILES))
 
+# In a decode step whose rows have prefixes in common, a tile is some rows, and one stretch of their prefix:
+# (first of PREFIX_ROWS, count, first key, end, start of the page table, which of the prefix's splits, and two zeros).
+PREFIX_TILE_ROWS, MOST_PREFIX_SPLITS = 32, 8
+PREFIX_TILES = Value("prefix_tiles", (ANY, 8), torch.int32)
+PREFIX_ROWS = Value("prefix_rows", (ANY,), torch.int32)
+PREFIX_SPANS = Value("prefix_spans", (TOKENS, 2), torch.int32)  # by row: its prefix's keys or 0, and its splits
+
 SAMPLE_ROWS = Value("sample_rows", (SAMPLES,), torch.int32)
 SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
 TEMPERATURES = Value("temperatures", (SAMPLES,), torch.float32)
@@ -69,6 +76,10 @@ def sample_masks(vocabulary: int) -> Value:
 def shaping_state(vocabulary: int) -> tuple[Value, ...]:
     """Each has one row for each request that can run."""
     return seat_biases(vocabulary), seat_counts(vocabulary), sample_masks(vocabulary)
+
+
+def prefix_tile_bound(tokens: int) -> int:
+    return max(tokens // 2, 32)
 
 
 def tile_bounds(tokens: int, max_sequences: int, decode_only: bool, cross: bool = False) -> tuple[int, int]:

@@ -9,15 +9,18 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from fusee.kernels.instructions import Call, Instruction, Launch, Product
+from fusee.kernels.instructions import LONG, SHARED, Call, Instruction, Launch, Product
 from fusee.kernels.step_inputs import POSITIONS, PREFILL_TILES, SAMPLE_ROWS, SAMPLE_SEATS, SAMPLED
 from fusee.kernels.values import SAMPLES, TOKENS, Step, Value, values_in
+from fusee.program.prefixes import PrefixFinder
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.program.step_layout import StepLayout
 
 Action: TypeAlias = Callable[[], object]
 Memory: TypeAlias = Mapping[str, torch.Tensor]  # bytes, from where each value starts
 Launcher: TypeAlias = Callable[[Launch, Memory], Action]
+
+LONG_CONTEXT = 2048
 
 
 class Piece(NamedTuple):
@@ -31,7 +34,8 @@ class PlanExecutor:
     def __init__(self, program: Program, plan: Plan, launcher: Launcher, device: torch.device) -> None:
         self._program, self._plan, self._launcher = program, plan, launcher
         self._layouts = {bucket: StepLayout(program, bucket) for bucket in plan.bodies}
-        self._bodies = {only: [size for size, kind in plan.bodies if kind == only] for only in (True, False)}
+        self._bodies = {only: [size for size, *kind in plan.bodies if kind == [only, ""]] for only in (True, False)}
+        self._prefixes = PrefixFinder(program)
         self._tails = list(plan.tails)
         capacity = max(layout.capacity for layout in self._layouts.values())
         self.inputs = torch.zeros(capacity, dtype=torch.int32, device=device)
@@ -50,6 +54,11 @@ class PlanExecutor:
         decode_only, samples = inputs[PREFILL_TILES.name].size == 0, inputs[SAMPLE_ROWS.name].size
         sizes = self._bodies[decode_only]
         body = BodyBucket(sizes[bisect.bisect_left(sizes, inputs[POSITIONS.name].size)], decode_only)
+        shared, long = (body._replace(contexts=each) for each in (SHARED, LONG))
+        if shared in self._layouts and (prefixes := self._prefixes.find(inputs, body.tokens)):
+            body, inputs = shared, {**inputs, **prefixes}
+        elif long in self._layouts and inputs[POSITIONS.name].max() >= LONG_CONTEXT:
+            body = long
         return [body, *([self._tail_for(samples)] if samples else [])], self._layouts[body].pack(inputs, buffer)
 
     def aim_tail(self, rows: torch.Tensor) -> int:

@@ -29,6 +29,7 @@ def plan_statements(statements: Iterable[Statement], bucket: Bucket) -> tuple[In
 class BodyBucket(NamedTuple):
     tokens: int
     decode_only: bool
+    contexts: str = ""  # as in `Bucket`
 
 
 class Binary(NamedTuple):

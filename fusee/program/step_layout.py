@@ -6,7 +6,7 @@ import numpy as np
 
 from fusee.inputs.media_items import MOST_PAGES_A_PROMPT
 from fusee.kernels import step_inputs as fields
-from fusee.kernels.instructions import blocks
+from fusee.kernels.instructions import SHARED, blocks
 from fusee.kernels.values import Value
 from fusee.program.program import BodyBucket, Program
 
@@ -24,6 +24,8 @@ class StepLayout:
             decodes, prefills = fields.tile_bounds(tokens, samples, bucket.decode_only, lists is fields.CROSS_TILES)
             return [(lists.counts, 2, 0), (lists.decode, 4 * decodes, 0), (lists.prefill, 4 * max(prefills, 1), 0)]
 
+        prefixes = [(fields.PREFIX_TILES, 8 * fields.prefix_tile_bound(tokens), 0), (fields.PREFIX_ROWS, tokens, 0)]
+        prefixes.append((fields.PREFIX_SPANS, 2 * tokens, 0))
         parts = [  # value, length, padding
             (fields.SAMPLE_ROWS, samples, 0),
             (fields.SAMPLE_SEATS, samples, -1),
@@ -36,6 +38,7 @@ class StepLayout:
             *((fields.cache_slots(group), tokens, -1) for group in range(groups)),
             *([(fields.MEDIA_PICKS, tokens, -1)] if program.media else []),
             *tiles(fields.OWN_TILES),
+            *(prefixes if bucket.contexts == SHARED else []),
             *(tiles(fields.CROSS_TILES) if program.cross_groups else []),
             (fields.PAGE_TABLES, 0, 0),
         ]

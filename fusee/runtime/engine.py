@@ -47,11 +47,13 @@ class Load(NamedTuple):
 class Engine:
     """Several threads may drive one engine. Their requests then share steps."""
 
-    def __init__(self, runner: Runner, settings: Settings, end_tokens: Collection[int], token_limit: int) -> None:
-        """Ids from `token_limit` on pad the model's vocabulary, and are never sampled."""
+    def __init__(
+        self, runner: Runner, settings: Settings, end_tokens: Collection[int], token_limit: int, gentle_rows: int = 0
+    ) -> None:
+        """Ids from `token_limit` on pad the model's vocabulary, and are never sampled. See also `Scheduler`."""
         self.runner, self.end_tokens, self.token_limit = runner, frozenset(end_tokens), token_limit
         caching = settings.enable_prefix_caching is not False
-        self._new_scheduler = functools.partial(Scheduler, runner.capacity, end_tokens, caching)
+        self._new_scheduler = functools.partial(Scheduler, runner.capacity, end_tokens, caching, gentle_rows)
         self._normalize = settings.logprobs_mode == "raw_logprobs"
         self._scheduler: Scheduler | None = self._new_scheduler()
         self._in_flight: Launched | None = None

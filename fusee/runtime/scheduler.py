@@ -39,7 +39,11 @@ class Recorded(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, end_tokens: Collection[int], prefix_caching: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, end_tokens: Collection[int], prefix_caching: bool, gentle_rows: int = 0
+    ) -> None:
+        """`gentle_rows`, if not 0, is the most that a step computes while any request is decoding."""
+        self._gentle_rows = min(gentle_rows or capacity.max_tokens, capacity.max_tokens)
         self.capacity, self.pages = capacity, PageTables(capacity, prefix_caching)
         self.media = MediaPages(capacity, self.pages.pool)
         self.waiting: deque[Request] = deque()
@@ -67,9 +71,9 @@ class Scheduler:
         self.preemptions = 0
 
     def schedule(self) -> Batch | None:
-        seats, counts, preempted = self._continue_running()
+        seats, counts, budget, preempted = self._continue_running()
         if self.waiting and not preempted:
-            admitted = np.array(self._admit(self.capacity.max_tokens - int(counts.sum())), np.int32).reshape(-1, 2)
+            admitted = np.array(self._admit(budget - int(counts.sum())), np.int32).reshape(-1, 2)
             seats, counts = np.concatenate((seats, admitted[:, 0])), np.concatenate((counts, admitted[:, 1]))
         if not len(seats):
             resting = [seat for seat, request in self.running.items() if request.finish_reason] if self.waiting else []
@@ -160,12 +164,15 @@ class Scheduler:
             self._seat(copy, self._free_seats.pop(), computed)
         return copy
 
-    def _continue_running(self) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The seats that run and their counts of rows, and whether any request had to give up its pages."""
+    def _continue_running(self) -> tuple[np.ndarray, np.ndarray, int, bool]:
+        """The seats that run, their counts of rows, the step's budget, and whether any had to give up its pages."""
         seats = np.fromiter(self.running, np.int32, len(self.running))
         starts, lengths = self._computed[seats], self._length[seats]
         wanted = np.where(lengths < self._limit[seats], lengths - starts, 0)
-        counts = np.minimum(wanted, self.capacity.max_tokens - (wanted.cumsum(dtype=np.int32) - wanted))
+        budget = self.capacity.max_tokens
+        if self._gentle_rows < budget and (decoding := int(np.count_nonzero(wanted == 1))):
+            budget = min(max(self._gentle_rows, 2 * decoding), budget)
+        counts = np.minimum(wanted, budget - (wanted.cumsum(dtype=np.int32) - wanted))
         ends = starts + counts
         self.pages.expire(seats, starts)
         for index in np.flatnonzero(
@@ -182,7 +189,7 @@ class Scheduler:
         chosen = np.flatnonzero(counts[: len(self.running)] > 0)
         for index in chosen[counts[chosen] > 1].tolist():
             self._publish(int(seats[index]), int(ends[index]))
-        return seats[chosen], counts[chosen], len(self.running) < len(seats)
+        return seats[chosen], counts[chosen], budget, len(self.running) < len(seats)
 
     def _admit(self, budget: int) -> list[tuple[int, int]]:
         admitted = []

@@ -9,6 +9,8 @@ import torch
 from fusee.runtime.request import Request, Scores
 from fusee.runtime.scheduler import Batch, Scheduler
 
+BLOCK = 128  # tokens
+
 
 class Scoring(NamedTuple):
     """What a step is to score."""
@@ -43,10 +45,21 @@ def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, scoring: Scoring
     """Token ids and their values [rows, 1 + top], the given token first; and its rank [rows]."""
     values = logits.log_softmax(-1) if scoring.normalize else logits
     given = tokens.clamp(min=0).long()[:, None]
-    ids = torch.cat((given, values[:, : max(scoring.token_limit, top)].topk(top).indices), -1)  # not the padding
+    ids = torch.cat((given, _likeliest(values[:, : max(scoring.token_limit, top)], top)), -1)  # not the padding
     last = values.shape[1] - 1  # an image's token may lie past it
     chosen = values.gather(-1, ids.clamp(max=last)).masked_fill_(ids > last, -torch.inf)
     return ids, chosen, 1 + (values[:, : scoring.token_limit] > chosen[:, :1]).sum(-1, dtype=torch.int32)
+
+
+def _likeliest(values: torch.Tensor, top: int) -> torch.Tensor:
+    """They lie in the blocks with the greatest maxima, or in the rest of the row. That saves most of a full search."""
+    whole = values.shape[1] // BLOCK * BLOCK
+    if not 0 < top * BLOCK * 4 < whole:
+        return values.topk(top).indices
+    best = values[:, :whole].unflatten(1, (-1, BLOCK)).amax(2).topk(top, sorted=False).indices
+    columns = torch.arange(values.shape[1], device=values.device)
+    among = torch.cat((columns[:whole].view(-1, BLOCK)[best].flatten(1), columns[whole:].expand(len(best), -1)), 1)
+    return among.gather(1, values.gather(1, among).topk(top).indices)
 
 
 def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:

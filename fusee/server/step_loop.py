@@ -21,13 +21,15 @@ from fusee.server.messages import Abort, Began, Ended, Failed, Ready, Refused, S
 from fusee.startup import Started, start
 
 IDLE_SECONDS = 1.0
+GENTLE_ROWS = 2048  # in a step beside streams, which all pause for as long as it takes
 PATIENCE_MILLISECONDS = 1  # for the rest of a message. One with pixels would else take a step for each piece.
 
 
 def run_engine(settings: Settings, connection: socket.socket) -> None:
     line = Line(connection, ToEngine)
     try:
-        started = start(settings, lambda files, media: line.send(TokenizerFiles(dict(files), media)))
+        gentle_rows = 0 if settings.max_num_batched_tokens else GENTLE_ROWS
+        started = start(settings, lambda files, media: line.send(TokenizerFiles(dict(files), media)), gentle_rows)
         SamplingParams(**(defaults := started.checkpoint.sampling_defaults(settings)))
     except FuseeError as error:
         line.send(Failed(str(error).encode(errors="replace").decode()))

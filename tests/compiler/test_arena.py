@@ -21,6 +21,6 @@ def test_values_that_live_together_never_overlap_and_the_rest_share(tmp_path):
 
 def test_buckets_reach_the_limits_with_little_padding():
     for decode_only, most in ((True, 300), (False, 9000)):
-        sizes = [tokens for tokens, kind in body_buckets(300, 9000) if kind == decode_only]
+        sizes = [tokens for tokens, *kind in body_buckets(300, 9000) if kind == [decode_only, ""]]
         assert sizes == sorted(set(sizes)) and sizes[-1] == most
         assert all(second <= 1.25 * first for first, second in itertools.pairwise(sizes) if first >= 128)

@@ -227,3 +227,13 @@ def test_the_pool_never_hands_out_a_held_page_or_a_stale_one(actions):
             pool.share([page])
             held.append(page)
         assert pool.available == 4 - len(set(held))
+
+
+def test_steps_are_short_only_while_a_request_is_decoding():
+    runner = CheckingRunner(Capacity(LONGEST, 4, 64, 4, (None,), 50))
+    engine = Engine(runner, Settings("", enable_prefix_caching=False), [], VOCABULARY, gentle_rows=8)
+    first, second = (Request(np.ones(20, np.int32), 20 + count, ignore_eos=True) for count in (3, 1))
+    engine.add([first])
+    engine.step()
+    engine.add([second])
+    assert [engine.step().rows for _ in range(4)] == [20, 1 + 7, 1 + 7, 6]

@@ -39,8 +39,8 @@ def dump_files(job: Job, title: str) -> dict[str, str]:
     if job.target:
         plan = plan_program(program, job.target)
         labels, kernels = kernel_files(plan)
-        for (tokens, decode_only), instructions in plan.bodies.items():
-            name = f"buckets/{'decode' if decode_only else 'mixed'}_{tokens:05}.txt"
+        for (tokens, decode_only, contexts), instructions in plan.bodies.items():
+            name = f"buckets/{'decode' if decode_only else 'mixed'}_{tokens:05}{contexts and '_'}{contexts}.txt"
             files[name] = _bucket(instructions, {TOKENS: tokens}, plan, labels)
         for samples, instructions in plan.tails.items():
             sizes = {TOKENS: program.max_tokens, SAMPLES: samples}
