@@ -64,6 +64,8 @@ class AttentionTracer:
         if unknown or dropout:
             raise UnsupportedModelError(f"This model's attention takes {unknown or 'dropout'}, and fusee's does not.")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        if key.shape[-1] != value.shape[-1]:
+            raise UnsupportedModelError("This model's keys and values differ in size, as in latent attention.")
         if not scale > 0:
             raise UnsupportedModelError(f"This model scales its attention by {scale}, and fusee's must be above 0.")
         if (

@@ -43,7 +43,7 @@ ALONG_LAST_AXES: MappingProxyType[str, tuple[int, int | str]] = MappingProxyType
 def verify(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "placeholder" and node.users and "recipe" in node.meta and not is_weight(node):
-            raise UnsupportedModelError(f"This model reads {node.name}, which is not in its checkpoint.")
+            raise UnsupportedModelError(f"This model reads a buffer that is not in its checkpoint. It is {node.name}.")
         if node.op in ("placeholder", "output") or node.meta.get("size") in (TOKENS, SAMPLES):
             continue
         if "value" not in node.meta or not (node.target is fused or isinstance(node.target, torch._ops.OpOverload)):

@@ -52,7 +52,7 @@ def _caches(nodes: list[Any]) -> list[LayerCache]:
     if not forms:
         raise UnsupportedModelError("This model has no attention layer that goes through transformers' interface.")
     if len(forms) > 1:
-        raise UnsupportedModelError("This model's keys and values are not all of one shape, as in latent attention.")
+        raise UnsupportedModelError("This model's layers differ in the shape of their keys.")
     (batch, heads, tokens, head_size), dtype = forms.pop()
     if any(value_of(node).shape[:2] != (batch, tokens) for node in nodes) or (batch, tokens) != (1, TOKENS):
         raise UnsupportedModelError("This model attends over something other than its own tokens.")
