@@ -22,7 +22,7 @@ from fusee.inputs.media_parts import media_data
 from fusee.inputs.prompts import Prompt, PromptType
 from fusee.inputs.tokenizer import transformers_tokenizer
 from fusee.outputs import BeamSearchOutput, RequestOutput
-from fusee.results import Choice, beam_output, request_output
+from fusee.results import Choice, beam_output, request_output, watcher
 from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
@@ -195,9 +195,9 @@ class LLM:
         requests = order.requests(
             parameters.n, sampling, None if grammar is None else self._grammars().compile(grammar)
         )
-        choices = [Choice(request, self._generation.text(prompt, parameters)) for request in requests]
-        for request, text in choices:
-            request.watcher = text.push if streams or parameters.stop else None
+        choices = [Choice(request, self._generation.text(prompt, parameters), []) for request in requests]
+        for choice in choices:
+            choice.request.watcher = watcher(self._generation, choice, streams or bool(parameters.stop))
         return choices
 
 

@@ -1,5 +1,6 @@
 """Put together what `LLM` returns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusee.collector import collector_paused
@@ -14,12 +15,24 @@ from fusee.runtime.request import Request
 class Choice(NamedTuple):
     request: Request
     text: OutputText
+    logprobs: list[dict[int, Logprob]]  # of its first tokens
 
     def settle(self) -> list[int]:
         """Complete a finished choice's text, and return its tokens."""
         tokens: list[int] = self.request.tokens[self.request.prompt_length :].tolist()
         self.text.finish(tokens[self.text.count :], self.request.end_token is not None)
         return tokens
+
+
+def watcher(generation: Generation, choice: Choice, reads_text: bool) -> Callable[[int], bool] | None:
+    """What is done for each token as it comes, and so while the card works on the next."""
+    push, scores, made = choice.text.push if reads_text else None, choice.request.scores, choice.logprobs
+
+    def watch(token: int) -> bool:
+        made.append(generation.logprobs(scores[-1].listed()))
+        return push is not None and push(token)
+
+    return push if choice.request.logprobs is None else watch
 
 
 @collector_paused()
@@ -53,7 +66,7 @@ def _completion(generation: Generation, index: int, choice: Choice) -> Completio
     completion = CompletionOutput(index, "".join(choice.text.pieces), tokens, None, None, request.finish_reason)
     completion.stop_reason = generation.stop_reason(choice.text, request.end_token)
     if request.logprobs is not None:
-        listed = [scores.listed() for scores in request.scores]
-        completion.logprobs = [*map(generation.logprobs, listed)]
-        completion.cumulative_logprob = sum(values[0] for _, values, _ in listed)
+        rest = (generation.logprobs(scores.listed()) for scores in request.scores[len(choice.logprobs) :])
+        completion.logprobs = [*choice.logprobs, *rest]
+        completion.cumulative_logprob = sum(scores.values.item(0) for scores in request.scores)
     return completion

@@ -1,5 +1,6 @@
 """Check prompts, and give each its token ids."""
 
+import array
 import functools
 import hashlib
 from collections import Counter
@@ -137,15 +138,13 @@ class PromptReader(NamedTuple):
             raise too_long(name, f"{len(text)} characters, of which up to {most} are read", self.max_model_len)
 
     def _check(self, name: str, given: Any, keep: slice) -> np.ndarray:
-        # numpy would pad each item to the longest string among them, so a small list could take all memory.
-        nested = isinstance(given, list | tuple) and not {str, list, tuple}.isdisjoint(map(type, given))
-        try:
-            tokens = np.asarray(None if nested else given)
-        except ValueError:  # ragged lists
+        try:  # for a list, numpy is slower, and would pad each item to the longest string among them
+            tokens = np.asarray(array.array("q", given) if isinstance(given, list | tuple) else given)
+        except (TypeError, ValueError, OverflowError):
             tokens = np.asarray(None)
         if tokens.size == 0:
             raise RequestError(f"{name} is empty.")
-        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or isinstance(given[0], bool):
             raise RequestError(f"{name} must be a string, or have a flat list of integers as prompt_token_ids.")
         if len(tokens := tokens[keep]) >= self.max_model_len:
             raise too_long(name, f"{len(tokens)} tokens", self.max_model_len)

@@ -107,8 +107,13 @@ class Attention(NamedTuple):
         form = self._form()
         head_bytes = form.channels * self.cache.dtype.itemsize
         lanes = max(16, power_of_two(form.heads // form.page.heads)) if decodes else 128 if head_bytes <= 256 else 32
-        if long and head_bytes <= 256:
-            return AttentionTile(lanes, 64, 4, 4, shortest_split=256, merged=32)
+        # Looking a page up takes stages of its own, so five keep three tiles of keys and values in flight.
+        is_deep = target.backend == "cuda" and head_bytes <= 256 and self.cache.dtype.itemsize == 2
+        is_deep &= (2 * 3 * 64 + lanes) * head_bytes < 0.9 * target.shared_bytes
+        if long and is_deep:
+            return AttentionTile(lanes, 64, 4, 5, shortest_split=256, prefetch=64, merged=32)
+        if not decodes and is_deep:
+            return AttentionTile(lanes, 64, 8, 5)
         if 0 < decodes * form.page.heads <= target.multiprocessors // 8 and head_bytes <= 256:
             return AttentionTile(lanes, 32, 2, 2, shortest_split=64, prefetch=64)  # bound by latency: spread thin
         if decodes * form.page.heads >= 3 * target.multiprocessors and head_bytes <= 256:

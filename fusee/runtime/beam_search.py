@@ -1,15 +1,15 @@
 """Beam search, as rounds of one-token requests that share the engine with all other traffic."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from fusee.runtime.request import ListedScores, Request, Scores
 from fusee.sampling_params import BeamSearchParams
 
 
-class Beam(NamedTuple):
+class Beam(msgspec.Struct, gc=False):
     """A sequence, as its last token and a link to the rest."""
 
     parent: "Beam | None"
@@ -43,7 +43,7 @@ class BeamSearch:
         """`first` has the prompt and the limit."""
         self.first, self.asked, self._limit = first, asked, first.limit
         self.label = -1  # for the caller
-        self._ends = np.array([] if asked.ignore_eos else [*ends], np.int64)
+        self._ends = () if asked.ignore_eos else tuple(ends)
         first.limit, first.logprobs = first.prompt_length + 1, min(2 * asked.beam_width, token_limit)
         first.ignore_eos, first.search = True, self
         self.requests, self._length = [first], first.prompt_length
@@ -59,20 +59,18 @@ class BeamSearch:
         tokens = np.array([each.tokens for each in scores])[:, 1:]  # [beams, candidates]
         totals = np.array([each.values for each in scores], np.float64)[:, 1:]
         totals += np.array([beam.logprob for beam in self._live] or [0])[:, None]
-        ends = (tokens[..., None] == self._ends).any(-1)
+        ends = [each for end in self._ends for each in np.flatnonzero(tokens == end).tolist()]
         parents: list[Beam | None] = [*self._live] or [None]
         self._length += 1
 
         def child(row: int, column: int, ended: bool = False) -> Beam:
             return Beam(parents[row], totals.item(row, column), self._length - ended, scores[row], column + 1, ended)
 
-        if ends.any():
-            self._ended = self._best(
-                [*self._ended, *(child(row, column, True) for row, column in np.argwhere(ends).tolist())]
-            )
-        going_on = np.flatnonzero(~ends)
-        best = going_on[np.argsort(-totals.ravel()[going_on], kind="stable")[:width]]
-        chosen = [divmod(each, tokens.shape[1]) for each in best.tolist()]
+        if ends:
+            places = (divmod(each, tokens.shape[1]) for each in sorted(ends))
+            self._ended = self._best([*self._ended, *(child(row, column, True) for row, column in places)])
+        best = (-totals).ravel().argsort(kind="stable")[: width + len(ends)].tolist()
+        chosen = [divmod(each, tokens.shape[1]) for each in best if each not in ends][:width]
         self._live = [child(*each) for each in chosen]
         if self._length == self._limit or not chosen:
             self.finish_reason = "length"

@@ -127,11 +127,14 @@ class PageTables:
     def _keys(self, request: Request, tokens: np.ndarray) -> list[bytes]:
         """Of the whole pages of `tokens`. A page's key covers its own tokens and media, and all before them."""
         keys, count = request.page_keys, len(tokens) // self._size
-        for index in range(len(keys), count):
-            content = tokens[index * self._size :][: self._size].tobytes()
+        if (first := len(keys)) < count:
+            data, size = tokens[first * self._size : count * self._size].tobytes(), self._size * tokens.itemsize
+            contents = [data[start : start + size] for start in range(0, len(data), size)]
             for item in request.media:
-                content += item.key if item.start // self._size == index else b""
-            keys.append(hashlib.sha256((keys[-1] if keys else request.salt) + content).digest())
+                if first <= item.start // self._size < count:
+                    contents[item.start // self._size - first] += item.key
+            for content in contents:
+                keys.append(hashlib.sha256((keys[-1] if keys else request.salt) + content).digest())
         return keys[:count]
 
     def _cached_prefix(self, request: Request) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
+import msgspec
 import numpy as np
 
 from fusee.inputs.media_items import Item
@@ -16,8 +17,11 @@ if TYPE_CHECKING:
 ListedScores: TypeAlias = tuple[list[int], list[float], int]
 
 
-class Scores(NamedTuple):
-    """The log-probabilities at one position: its own token's, then the likeliest tokens'."""
+class Scores(msgspec.Struct, gc=False):
+    """The log-probabilities at one position: its own token's, then the likeliest tokens'.
+
+    There are very many, so Python's cycle collector is kept from them.
+    """
 
     tokens: np.ndarray
     values: np.ndarray
