@@ -8,7 +8,7 @@ from tests.support.programs import optimized
 
 
 def test_values_that_live_together_never_overlap_and_the_rest_share(tmp_path):
-    program = optimized(tmp_path, "qwen3", head_dim=16, num_hidden_layers=4)
+    program = optimized(tmp_path, "qwen3", disable_pass=["fuse_qkv"], head_dim=16, num_hidden_layers=4)
     plan, statements = plan_program(program, H100), program.body + program.tail
     sizes = {TOKENS: program.max_tokens, SAMPLES: program.max_sequences}
     for index, (output, _) in enumerate(statements):

@@ -62,7 +62,7 @@ def test_graphs_are_numbered_python_with_shapes(dumps):
     ]
     lengths = [len(ast.parse(text).body[-1].body) for text in graphs.values()]
     assert lengths[0] > 100 and lengths[-1] == 16
-    assert "queries: bfloat16[1, tokens, 96] = Linear(" in graphs["graphs/13_fuse_prologues.py"]
+    assert "queries: bfloat16[1, tokens, 96] = Linear(" in graphs["graphs/18_fuse_prologues.py"]
 
 
 def test_each_launch_leads_to_its_source_ptx_and_resources(dumps):
@@ -81,7 +81,7 @@ def test_the_page_is_self_contained_and_keeps_names_as_text(dumps):
     page = Page(html)
     assert HOSTILE in page.text and not page.tags & {"img", "script", "link"}
     assert page.links and page.links <= {f"#{name}" for name in page.ids}
-    assert "10 fuse_qkv: 2 matches" in page.text
+    assert "15 fuse_qkv: 2 matches" in page.text
     absorbed = re.findall(r'href="#op-(linear\w*)"', html.partition('id="launch-queries"')[2].partition("<tr")[0])
     assert absorbed == ["linear", "linear_1", "linear_2"]
 

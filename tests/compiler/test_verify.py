@@ -72,7 +72,8 @@ def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_ca
     [
         ("gpt_oss", dict(head_dim=16, num_local_experts=4), "experts have biases"),
         ("mamba", {}, "state-space"),
-        ("gptj", dict(rotary_dim=8), "attention in its own code"),
+        ("bloom", dict(max_position_embeddings=None), "ALiBi"),
+        ("deepseek_v3", dict(num_key_value_heads=6, q_lora_rank=8, kv_lora_rank=8), "latent attention"),
         ("llama", dict(is_causal=False), "neither causal nor a sliding window"),
         ("llama", dict(head_dim=512), "head size is 512"),
     ],

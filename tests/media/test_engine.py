@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from fusee import LLM, SamplingParams
+from fusee.accuracy import Run
 from fusee.errors import RequestError, SettingsError
 from fusee.models.encoder import FamilyEncoder
 from fusee.sampling_params import BeamSearchParams
@@ -107,12 +108,6 @@ def test_a_pool_so_small_that_items_are_evicted(checkpoint_of, family, encoded):
     MediaReference(folder, prompts).check_fp32(runs)
 
 
-def for_each_beam(expand_size, is_encoder_decoder, input_ids, **given):
-    """transformers repeats each item in place, which gives the first beam the first item twice."""
-    repeated = {name: torch.cat([each] * expand_size) for name, each in given.items() if torch.is_tensor(each)}
-    return torch.cat([input_ids] * expand_size), given | repeated
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_beams_with_0_1_and_2_items_equal_those_of_transformers(checkpoint_of, family, encoded):
     folder, prompts = checkpoint_of(family), [media_prompt(family, seeds) for seeds in ([], [0], [12], [1, 2])]
@@ -121,11 +116,13 @@ def test_beams_with_0_1_and_2_items_equal_those_of_transformers(checkpoint_of, f
         results = llm.beam_search(prompts, BeamSearchParams(2, 6, ignore_eos=True))
     assert len(encoded) == 4  # once for each item, whatever the beams
     assert abs(results[1].sequences[0].cum_logprob - results[2].sequences[0].cum_logprob) > 0.01
-    reference, unsampled = MediaReference(folder, []), list(range(PLACEHOLDER, 301 * (family != "mllama"))) or None
+    reference, unsampled = MediaReference(folder, prompts), list(range(PLACEHOLDER, 301 * (family != "mllama"))) or None
     reference.exact.generation_config.eos_token_id = None
-    reference.exact._expand_inputs_for_generation = for_each_beam
+    for beam in results.pop().sequences:  # transformers 5.17 gives its first beam the first of two items twice
+        scores = reference.logits(reference.exact, Run(beam.tokens, [None] * 6)).log_softmax(-1)
+        assert scores[range(6), beam.tokens[-6:]].sum().item() == pytest.approx(beam.cum_logprob, abs=1e-3)
     options = dict(num_beams=2, num_return_sequences=2, max_new_tokens=6, length_penalty=0.0, output_scores=True)
-    for prompt, result in zip(prompts, results, strict=True):
+    for prompt, result in zip(prompts[:3], results, strict=True):
         given = reference.inputs(prompt)
         expected = reference.exact.generate(**given, return_dict_in_generate=True, suppress_tokens=unsampled, **options)
         assert [each.tokens for each in result.sequences] == expected.sequences.tolist()

@@ -3,6 +3,7 @@
 In two places this follows Meta's reference, from which transformers departs. docs/media.md describes them.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ class Mllama(Family):
     cross = True
 
     def build(self, config: Any, dtype: torch.dtype, attention: str) -> Any:
+        warnings.filterwarnings("ignore", "`hidden_state` is deprecated.*Mllama")  # transformers warns of its own call
         model = super().build(config, dtype, attention)
         model.model.vision_model.transformer.register_forward_hook(_list_inputs_of_layers)
         return model
