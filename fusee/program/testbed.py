@@ -134,6 +134,7 @@ class Testbed:
         slots = tables[owners, positions // size] * size + positions[:, None] % size
         # Cross-attention sees one image, as long as the context, which lies in the first group's pages.
         last_slots = (tables[:, :, :1] * size + size - 1).repeat(1, 1, self.program.cross_groups)
+        last_slots[:, -1] -= -self.context % size
         crossing = torch.stack(
             (*tiles.T[:2], 0 * tiles[:, 0] + self.context - 1, tables.numel() + owners[::step] * last_slots[0].numel()),
             1,

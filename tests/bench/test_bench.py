@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import psutil
@@ -10,10 +11,13 @@ from fusee.bench.kernels import measure
 from fusee.bench.plot import plot
 from fusee.bench.profile import profile_step
 from fusee.cli import main
+from fusee.compiler.plan import plan_program
 from fusee.errors import EngineError
 from fusee.program.testbed import Testbed as Bed
+from tests.support.architectures import write_shrunk
 from tests.support.interpreter import InterpretedCard
-from tests.support.programs import planned
+from tests.support.media import FAMILIES, write_media_checkpoint
+from tests.support.programs import planned, program_of
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the commands themselves are run")
 NAMES = [
@@ -96,3 +100,22 @@ def test_the_commands_on_a_gpu(tmp_path, capsys):
     assert main(["bench", "kernels", *small, "--batches", "2", "--prefills", "--json", str(tmp_path / "all.json")]) == 0
     assert all(row["microseconds"]["inductor"] > 0 for row in json.loads((tmp_path / "all.json").read_text())["rows"])
     assert main(["profile", *small, "--prefill", "20"]) == 0 and "Prefill of 32 tokens" in capsys.readouterr().out
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("mllama", "cross-attention 6/2x16"),
+        ("pixtral", "mergemedia"),
+        ("qwen3_moe", "experts"),
+        ("gemma3_text", "splitheads"),
+    ],
+)
+def test_the_operations_of_other_families_are_checked_too(family, name, tmp_path):
+    program = program_of(
+        (write_media_checkpoint if family in FAMILIES else write_shrunk)(tmp_path, family), dtype="float16"
+    )
+    program = dataclasses.replace(program, plan=plan_program(program, InterpretedCard.target))
+    (case,) = [each for each in cases(program, InterpretedCard(), 1, 70, False) if each.name == name]
+    assert case.check() < 0.002 and case.work.bytes > 0
