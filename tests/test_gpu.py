@@ -137,7 +137,7 @@ def test_4_bit_weights_at_the_7bs_shapes(tmp_path, name, dtype, record_property)
 def test_a_program_of_several_pieces(tmp_path):
     write_checkpoint(tmp_path, "llama", hidden_act=UNCAPTURABLE)
     with open_for_logits(tmp_path, dtype="float32", **SMALL) as llm:
-        assert len(llm.engine.runner._actions[1, True]) == 5  # three graphs around a call in each of two layers
+        assert len(llm.engine.runner._actions[1, True, ""]) == 5  # three graphs around a call in each of two layers
         Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([100, 7]), 8))
 
 
