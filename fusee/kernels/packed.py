@@ -1,4 +1,4 @@
-"""4-bit wfours: their one layout, and how the products read it.
+"""4-bit weights: their one layout, and how the products read it.
 
 A weight row is cut into groups of 32, 64 or 128 codes, and a weight is (code - zero point) * scale.
   words   int32 [columns, depth / 8]. In a group of n half words, nibble j of half i is the group's code j * n + i.
@@ -28,7 +28,7 @@ HALF_PAIRS, BFLOAT_PAIRS = (
 
 class Packing(NamedTuple):
     groups: Operand
-    dtype: torch.dtype  # of the wfours that it stands for
+    dtype: torch.dtype  # of the weights that it stands for
 
 
 def pack_words(codes: torch.Tensor, group: int) -> torch.Tensor:
@@ -162,9 +162,9 @@ def unpack_weight(
     start_next_launch(PDL)
     columns = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), COUNT - 1)[:, None]
     first = tl.program_id(1) * STRETCH
-    wfours = load_unpacked(
+    weights = load_unpacked(
         weight, columns, first, output.dtype.element_ty, DEPTH, STRETCH, GROUP, DEPTH % STRETCH == 0, PDL
     )
     depths = first + tl.arange(0, STRETCH)[None, :]
     wait_for_inputs(PDL)
-    tl.store(output + columns.to(tl.int64) * DEPTH + depths, wfours, depths < DEPTH)
+    tl.store(output + columns.to(tl.int64) * DEPTH + depths, weights, depths < DEPTH)
