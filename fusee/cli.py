@@ -117,7 +117,7 @@ def _bench_engine(options: argparse.Namespace) -> None:
 def _bench_serve(options: argparse.Namespace) -> None:
     from fusee.bench.serve import ServeBench
 
-    bench = ServeBench(options.engine, options.model, options.users, options.arrivals)
+    bench = ServeBench(options.engine, options.model, options.users, options.arrivals, options.long_prompt)
     if options.base_url and options.unknown:
         raise SettingsError(f"A server that is already running cannot be given {' '.join(options.unknown)}.")
     if options.base_url:
@@ -226,7 +226,7 @@ def _parser() -> argparse.ArgumentParser:
     add = _command(benches, "engine", _bench_engine, "time fixed workloads through LLM", serves=True)
     add("model", help=shape)
     add("--engine", choices=("fusee", "vllm"), default="fusee")
-    add("--only", type=lambda text: text.split(","), metavar="A,B", help="the workloads to run (default: all)")
+    add("--only", type=lambda text: text.split(","), metavar="A,B", help="workloads to run (default: the main ones)")
 
     about = "time fixed workloads over HTTP; flags that are not listed here go to the server"
     served = benches.add_parser("serve", help=about, description=about, allow_abbrev=False)
@@ -237,6 +237,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--base-url", metavar="URL", help="of a server that is already running (default: start one)")
     add("--users", type=count, nargs="*", default=[1, 64, 256], help="numbers of clients at once")
     add("--arrivals", action=argparse.BooleanOptionalAction, default=True, help="also time open-loop traffic")
+    add("--long-prompt", type=count, metavar="TOKENS", help="also time such a prompt beside eight streams")
 
     add = _command(commands, "profile", _profile, "show where a step's time goes")
     add("model", help=shape)

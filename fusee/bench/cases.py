@@ -18,7 +18,7 @@ from fusee.kernels.linear import Linear
 from fusee.kernels.sample import Sample
 from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.values import Step
-from fusee.program.plan_executor import Action
+from fusee.program.binding import Action
 from fusee.program.program import Program, Statement
 from fusee.program.testbed import Card, Testbed
 

@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from fusee.bench.shapes import is_named_shape, write_checkpoint
-from fusee.bench.workloads import SUITE, Workloads
+from fusee.bench.workloads import FURTHER, SUITE, Workloads
 from fusee.config import Settings
 from fusee.errors import SettingsError, summary
 from fusee.models.checkpoint import open_checkpoint
 
 LENGTH = 32768
+WORKLOADS = {**SUITE, **FURTHER}
 
 
 def bench_engine(engine: str, model: str, only: Sequence[str] | None, options: dict[str, Any]) -> None:
     names = [name.strip() for name in only] if only else list(SUITE)
-    if unknown := [name for name in names if name not in SUITE]:
-        raise SettingsError(f"There is no workload {unknown[0]!r}. Those that exist are: {', '.join(SUITE)}.")
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise SettingsError(f"There is no workload {unknown[0]!r}. Those that exist are: {', '.join(WORKLOADS)}.")
     try:
         package, parameters = (importlib.import_module(each) for each in (engine, f"{engine}.sampling_params"))
     except ImportError as error:
@@ -37,7 +38,7 @@ def bench_engine(engine: str, model: str, only: Sequence[str] | None, options: d
 
 
 def _figure(name: str, workloads: Workloads) -> dict[str, Any]:
-    unit, repeats, run = SUITE[name]
+    unit, repeats, run = WORKLOADS[name]
     try:
         _, *values = (run(workloads) for _ in range(1 + repeats))
     except (ValueError, AttributeError) as error:  # the model is too short, or the engine lacks the feature

@@ -14,7 +14,7 @@ from fusee.kernels.rowwise import Rowwise
 from fusee.kernels.sample import Sample
 from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.values import ANY, TOKENS, Value, values_in
-from fusee.program.plan_executor import as_bytes, bind
+from fusee.program.binding import as_bytes, bind
 from fusee.program.program import Statement
 from fusee.program.testbed import Card, Testbed
 

@@ -62,7 +62,8 @@ def profile_step(testbed: Testbed, ceilings: Ceilings) -> str:
 
 def _work(instruction: Instruction, siblings: list[Instruction], statement: Statement, testbed: Testbed) -> Work:
     """One launch does a statement's main work. The others only move its rows, in and out."""
-    main = ("vector_product", "matrix_product", "prefill_attention" if testbed.prefill else "decode_attention")
+    attention = "prefill_attention" if testbed.prefill else "decode_attention"
+    main = "vector_product", "sliced_product", "matrix_product", attention
     if len(siblings) == 1 or isinstance(instruction, Product) or instruction_name(instruction) in main:
         return work_of(statement, testbed)
     if instruction_name(instruction) == "decode_attention":

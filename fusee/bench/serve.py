@@ -18,7 +18,8 @@ from fusee.errors import EngineError, SettingsError, summary
 
 
 class ServeBench:
-    def __init__(self, engine: str, model: str, users: Sequence[int], arrivals: bool) -> None:
+    def __init__(self, engine: str, model: str, users: Sequence[int], arrivals: bool, long_prompt: int | None) -> None:
+        self._long_prompt = long_prompt
         self._engine, self._model, self._users, self._arrivals = engine, model, users, arrivals
 
     def running(self, url: str) -> None:
@@ -55,6 +56,8 @@ class ServeBench:
                     self._print(await traffic.users(count))
                 if self._arrivals:
                     self._print(await traffic.arrivals())
+                if self._long_prompt:
+                    self._print(await traffic.long_prompt(self._long_prompt))
         except (aiohttp.ClientError, ValueError) as error:
             raise EngineError(f"The requests to {url} failed: {summary(error)}") from error
 

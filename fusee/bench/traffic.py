@@ -73,6 +73,14 @@ class Traffic:
         columns = zip(Timing._fields, zip(*await self._arrive(160), strict=True), strict=True)
         return {f"arrivals_{name}_p95": (1e3 * statistics.quantiles(each, n=20)[-1], "ms") for name, each in columns}
 
+    async def long_prompt(self, length: int) -> Figures:
+        """Eight requests stream while a long prompt is computed."""
+        streams = asyncio.gather(*(self.stream(128, 512) for _ in range(8)))
+        await asyncio.sleep(0.1)
+        long, others = await asyncio.gather(self.stream(length, 1), streams)
+        pause = max(each.pause for each in others)
+        return {"long_prompt_ttft": (1e3 * long.ttft, "ms"), "long_prompt_pause": (1e3 * pause, "ms")}
+
     async def _arrive(self, count: int) -> Iterable[Timing]:
         chance, streams = random.Random(0), []
         for _ in range(count):

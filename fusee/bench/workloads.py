@@ -4,12 +4,13 @@ Every repeat draws new prompts, so the prefix cache helps only where a workload 
 Published figures rest on these definitions: add workloads, but do not change them.
 """
 
+import functools
 import json
 import random
 import time
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 COLOUR = {"enum": ["red", "green", "blue", "yellow", "purple"]}
 FIELDS = {
@@ -46,8 +47,16 @@ class Workloads:
     def decode(self, batch: int, **options: object) -> float:
         return batch * 256 / self._seconds([self._ids(128) for _ in range(batch)], [256] * batch, **options)
 
-    def prefill(self, length: int) -> float:
-        return 1e3 * self._seconds([self._ids(length)], [1])
+    def prefill(self, length: int, **options: object) -> float:
+        return 1e3 * self._seconds([self._ids(length)], [1], **options)
+
+    def many(self, count: int) -> float:
+        return count * 16 / self._seconds([self._ids(32) for _ in range(count)], [16] * count)
+
+    def next_turn(self, length: int) -> float:
+        history = self._ids(length)
+        self._seconds([history], [1])  # fills the prefix cache
+        return 1e3 * self._seconds([history + self._ids(40)], [1])
 
     def long_decode(self) -> float:
         prompt = self._ids(30000)
@@ -87,7 +96,9 @@ class Workloads:
 
 
 # name: (unit, timed repeats after one warm-up, workload)
-SUITE: Mapping[str, tuple[str, int, Callable[[Workloads], float]]] = {
+Suite: TypeAlias = Mapping[str, tuple[str, int, Callable[[Workloads], float]]]
+
+SUITE: Suite = {
     "decode_b1": ("tok/s", 3, lambda workloads: workloads.decode(1)),
     "decode_b8": ("tok/s", 2, lambda workloads: workloads.decode(8)),
     "decode_b64": ("tok/s", 2, lambda workloads: workloads.decode(64)),
@@ -101,4 +112,17 @@ SUITE: Mapping[str, tuple[str, int, Callable[[Workloads], float]]] = {
     "shared_prefix": ("tok/s", 1, Workloads.shared_prefix),
     "beam_8": ("ms", 1, lambda workloads: workloads.beam(8)),
     "json_b128": ("tok/s", 1, Workloads.json_documents),
+}
+PENALTIES = {"temperature": 0.7, "repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+FURTHER: Suite = {  # run only when named
+    **{
+        f"decode_b{batch}": ("tok/s", 1, functools.partial(Workloads.decode, batch=batch))
+        for batch in (2, 3, 5, 17, 100, 500)
+    },
+    "top_k_b1": ("tok/s", 1, lambda workloads: workloads.decode(1, temperature=0.7, top_k=20, top_p=0.8)),
+    "penalties_b64": ("tok/s", 1, lambda workloads: workloads.decode(64, **PENALTIES)),
+    "prompt_logprobs_2k": ("ms", 3, lambda workloads: workloads.prefill(2048, prompt_logprobs=5)),
+    "next_turn_at_16k": ("ms", 3, lambda workloads: workloads.next_turn(16000)),
+    "many_1k": ("tok/s", 1, lambda workloads: workloads.many(1000)),
+    "many_10k": ("tok/s", 1, lambda workloads: workloads.many(10000)),
 }

@@ -79,13 +79,15 @@ def test_the_engine_bench_runs_workloads_and_says_which_it_skips(capsys, monkeyp
 
 
 def test_the_server_bench_starts_a_server_and_passes_it_flags(capsys):
-    flags = "--max-num-seqs=2", "--max_model_len=512", "--max-num-batched-tokens=256"
-    assert main(["bench", "serve", "tiny", "--users", "2", "--no-arrivals", *flags]) == 0
+    flags = "--max-num-seqs=2", "--max_model_len=640", "--max-num-batched-tokens=256"
+    assert main(["bench", "serve", "tiny", "--users", "2", "--no-arrivals", "--long-prompt", "600", *flags]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(row["workload"], row["value"] > 0) for row in rows] == [
         ("start", True),
         ("http_c2", True),
         ("http_c2_ttft", True),
+        ("long_prompt_ttft", True),
+        ("long_prompt_pause", True),
     ]
     assert all("serve" not in each.cmdline() for each in psutil.Process().children())
 
