@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias
 from tqdm.auto import tqdm
 
 from fusee import vllm_arguments
+from fusee.collector import collector_paused
 from fusee.config import Settings
 from fusee.errors import EngineError, RequestError
 from fusee.feeding import Waiting, fetch_all, in_turn, read_ahead
@@ -178,8 +179,10 @@ class LLM:
             parameters = [parameters or self.get_default_sampling_params()] * len(prompts)
         if len(parameters) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, but {len(parameters)} sampling parameters.")
-        checked = {key: self._generation.check(each) for key, each in {id(each): each for each in parameters}.items()}
-        groups = [self._begin(read.prompt, checked[id(each)]) for read, each in zip(prompts, parameters, strict=True)]
+        with collector_paused():
+            checked = {key: self._generation.check(each) for key, each in {id(one): one for one in parameters}.items()}
+            pairs = zip(prompts, parameters, strict=True)
+            groups = [self._begin(read.prompt, checked[id(each)]) for read, each in pairs]
         outputs = []
         requests = [[choice.request for choice in choices] for choices in groups]
         with _progress(use_tqdm, len(prompts)) as advance, in_turn(self.engine, prompts, requests) as done:

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+import msgspec
 
-@dataclass(slots=True)
-class Logprob:
+
+@dataclass(init=False, repr=False, eq=False, match_args=False)
+class Logprob(msgspec.Struct, gc=False):
+    """A dataclass, as in vLLM. There are very many, so they are made in C, and Python's collector does not see them."""
+
     logprob: float
     rank: int | None = None  # 1 for the likeliest token
     decoded_token: str | None = None

@@ -14,6 +14,8 @@ from fusee.cache.codec import encode
 from fusee.errors import CapacityError
 from fusee.kernels.collectives import AllReduce
 from fusee.passes.order import enabled_passes
+from fusee.program.plan_executor import WHOLE
+from fusee.program.program import BodyBucket
 from fusee.program.targets import find_target
 from fusee.runtime.rank_group import RankGroup
 from tests.support.accuracy import Reference, greedy_run, on_ranks, open_for_logits, random_prompts
@@ -38,7 +40,8 @@ def real_shapes(request, tmp_path_factory):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_accuracy_at_real_shapes(real_shapes, dtype, record_property):
     reference = Reference(real_shapes, dtype)
-    batches = [[200], [40, 700], [3] * 5 + [90] * 6, [20] * 30, [9] * 60, [5] * 120, [4] * 200, [32760, 50]]
+    batches = [[200], [40, 700], [30] * 3, [30] * 7, [3] * 5 + [90] * 6, [20] * 30, [9] * 60, [5] * 120, [4] * 200]
+    batches.append([32760, 50])
     with open_for_logits(real_shapes, dtype=dtype, **POOL) as llm:
         poison_cache(llm.engine.runner)
         for seed, lengths in enumerate(batches):  # each kind of product and of attention
@@ -137,7 +140,8 @@ def test_4_bit_weights_at_the_7bs_shapes(tmp_path, name, dtype, record_property)
 def test_a_program_of_several_pieces(tmp_path):
     write_checkpoint(tmp_path, "llama", hidden_act=UNCAPTURABLE)
     with open_for_logits(tmp_path, dtype="float32", **SMALL) as llm:
-        assert len(llm.engine.runner._actions[1, True, ""]) == 5  # three graphs around a call in each of two layers
+        actions = llm.engine.runner._executor.actions[WHOLE, BodyBucket(1, True)]
+        assert len(actions) == 5  # three graphs around a call in each of two layers
         Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([100, 7]), 8))
 
 

@@ -1,5 +1,7 @@
+import dataclasses
 import gc
 import json
+import pickle
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 
 from fusee import LLM, SamplingParams
 from fusee.errors import CapacityError, EngineError, RequestError, SettingsError
+from fusee.outputs import Logprob
 from tests.support.checkpoints import BEGIN
 from tests.support.interpreter import poison
 
@@ -211,3 +214,9 @@ def test_close_frees_every_tensor_without_the_garbage_collector(tiny_llama):
         gc.enable()
     with pytest.raises(EngineError, match="closed"):
         tokens(llm, "hi")
+
+
+def test_a_logprob_is_a_dataclass_that_the_collector_does_not_track():
+    logprob = Logprob(-1.5, 2)
+    assert dataclasses.asdict(logprob) == {"logprob": -1.5, "rank": 2, "decoded_token": None}
+    assert pickle.loads(pickle.dumps(logprob)) == logprob and not gc.is_tracked(logprob)

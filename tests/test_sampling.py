@@ -9,7 +9,6 @@ import torch
 
 from fusee import LLM, SamplingParams
 from fusee.errors import RequestError
-from fusee.runtime.scores import _likeliest
 from tests.support.accuracy import DEVICE, Reference, random_prompts
 from tests.support.checkpoints import END, write_checkpoint
 from tests.support.interpreter import interpreted_runner
@@ -189,11 +188,3 @@ def test_truncation_on_a_real_vocabulary(tmp_path):
         outputs = llm.generate("hi", asked, use_tqdm=False)[0].outputs
     ranks = Counter(each.rank for output in outputs for position in output.logprobs for each in position.values())
     assert set(range(1, 6)) <= set(ranks) and sum(ranks[rank] for rank in range(1, 6)) > 0.98 * 512 and max(ranks) <= 7
-
-
-@pytest.mark.parametrize("width", [5000, 5120])
-def test_the_likeliest_tokens_of_a_large_vocabulary(width):
-    values = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
-    values[1, 130:135] += 9  # all in one block
-    values[2, -2:] += 9
-    assert _likeliest(values, 5).tolist() == values.topk(5).indices.tolist()

@@ -25,7 +25,7 @@ from fusee.kernels.feed import Feed
 from fusee.kernels.instructions import Call, Kernel, Launch, Product, Target
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
-from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.linear_tiles import MatrixTile, SlicedTile, VectorTile
 from fusee.kernels.merge_media import MergeMedia
 from fusee.kernels.packed import Packing
 from fusee.kernels.rotary import Angles, Rotary
@@ -36,7 +36,7 @@ from fusee.kernels.shape_logits import ShapeLogits
 from fusee.kernels.split_heads import HeadNorm, HeadsForm, SplitHeads
 from fusee.kernels.splits import Split
 from fusee.kernels.values import Value
-from fusee.program.program import Binary, BodyBucket, Plan, Program, Statement
+from fusee.program.program import Binary, BodyBucket, Ending, Plan, Program, Statement
 from fusee.program.recipes import Concatenated, Constant, Packed, Paired, Places, Quantized, Repeated, Share, Stored
 
 CLASSES: Mapping[str, Any] = MappingProxyType(
@@ -46,8 +46,8 @@ CLASSES: Mapping[str, Any] = MappingProxyType(
             (AllGather, AllReduce, Aten, Attention, Feed, Linear, MergeMedia, Rotary, Rowwise, Sample, ShapeLogits),
             (ExpertForm, Experts, HeadNorm, HeadsForm, Route, SplitHeads),
             (Angles, Epilogue, Expression, LayerCache, MediaForm, Packing, Size, Split, Value),
-            (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, VectorTile),
-            (Binary, BodyBucket, Call, Kernel, Launch, Plan, Product, Program, Statement, Target),
+            (AttentionForm, AttentionTile, EpilogueForm, MatrixTile, PageForm, RowForm, SlicedTile, VectorTile),
+            (Binary, BodyBucket, Call, Ending, Kernel, Launch, Plan, Product, Program, Statement, Target),
             (Concatenated, Constant, Packed, Paired, Places, Quantized, Repeated, Share, Stored),
         )
         for each in group

@@ -12,7 +12,7 @@ from fusee.compiler.build import build_kernels
 from fusee.kernels.instructions import SCRATCH, Bucket, Instruction, Kernel, Launch, Target
 from fusee.kernels.linear import Linear
 from fusee.kernels.values import Step, Value, values_in
-from fusee.program.plan_executor import as_bytes, bind
+from fusee.program.binding import as_bytes, bind
 from fusee.program.program import Binary
 from fusee.program.targets import find_target
 

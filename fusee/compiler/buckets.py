@@ -24,8 +24,8 @@ def body_buckets(max_sequences: int, max_tokens: int) -> list[BodyBucket]:
 
 
 def _from_128(most: int) -> Iterator[int]:
-    """Four sizes to each doubling, so that padding is under a fifth of a step."""
+    """Four sizes to each doubling, so that padding is under a fifth of a step. From 1,024 on, twice as many."""
     size = 128
     while size < most:
         yield size
-        size += 1 << (size.bit_length() - 3)
+        size += 1 << (size.bit_length() - (3 if size < 1024 else 4))

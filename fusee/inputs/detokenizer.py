@@ -20,10 +20,15 @@ class Detokenizer:
         self._held: list[int] = []
         self._failures = self._next_try = 0
         self.pending = ""  # the whole characters among what is held back
-        shown = [token for token in map(int, prompt[-CONTEXT_TOKENS - 3 :]) if token not in hidden]
+        self._prompt = prompt
+
+    @functools.cached_property
+    def _context(self) -> list[int]:
+        """Found on first use, so that a large batch does not wait for it to start."""
+        shown = [token for token in map(int, self._prompt[-CONTEXT_TOKENS - 3 :]) if token not in self._hidden]
         # A character has at most four bytes, so one of four tails starts on a whole one.
         tails = [shown[-CONTEXT_TOKENS - extra :] for extra in range(4)]
-        self._context = next((tail for tail in tails if not self._decode(tail).startswith(BROKEN)), tails[0])
+        return next((tail for tail in tails if not self._decode(tail).startswith(BROKEN)), tails[0])
 
     def push(self, tokens: Sequence[int], last: bool = False) -> str:
         """The text that these tokens complete. Part of a character is held back until the `last` call."""

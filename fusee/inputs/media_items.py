@@ -62,3 +62,10 @@ class Item(NamedTuple):
     @property
     def start(self) -> int:
         return int(self.positions[0])
+
+
+def cross_table(pages: np.ndarray, page_size: int, keys: int) -> np.ndarray:
+    """For an image of that many keys in `pages` [..., pages, groups]: the slot of each page's last key."""
+    last_slots = pages * page_size + page_size - 1
+    last_slots[..., -1, :] -= -keys % page_size
+    return last_slots

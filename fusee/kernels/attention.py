@@ -62,7 +62,7 @@ class Attention(NamedTuple):
         if self._shares(bucket):
             tile = self._tile(bucket.target, 0)
             instructions.append(plan_prefixes(self._pointers(output), self.cache.group, self._form(), tile, bucket))
-        return [*instructions, self.plan_decode(self.choice(output, bucket).tile(bucket), decodes, output, bucket)]
+        return instructions + self.plan_decode(self.choice(output, bucket).tile(bucket), decodes, output, bucket)
 
     def plan_prefill(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
         form = self._form()
@@ -71,18 +71,18 @@ class Attention(NamedTuple):
         constants = {"FORM": form, "TILE": tile, "TILE_ROWS": TILE_ROWS}
         return launch(prefill_attention, bucket, grid, arguments, tile.warps, tile.stages, **constants)
 
-    def plan_decode(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> Launch:
-        form = self._form()
-        workers = max(tiles, min(2 * bucket.target.multiprocessors // form.page.heads, 64 * tiles))
-        members = power_of_two(form.heads // form.page.heads)
-        parts = scratch("parts", (form.page.heads, workers, members, form.channels), torch.float32)
-        weights = scratch("part_weights", (form.page.heads, workers, members), torch.float32)
-        merging = parts, weights, arrival_counters(form.page.heads * workers)
-        arguments = self._pointers(output), self.cache.tiles.decode, self.cache.tiles.counts, self.cache.group, merging
-        prefixes = prefix_results(form, bucket) if self._shares(bucket) else ()
+    def plan_decode(self, tile: AttentionTile, tiles: int, output: Value, bucket: Bucket) -> list[Instruction]:
+        form, places = self._form(), bucket.target.multiprocessors
+        key_heads, members = form.page.heads, power_of_two(form.heads // form.page.heads)
+        workers = max(tiles, tile.crowd * places // key_heads or min(2 * places // key_heads, 64 * tiles))
+        parts = scratch("parts", (key_heads, workers, members, form.channels), torch.float32)
+        merging = parts, scratch("part_weights", (key_heads, workers, members), torch.float32), workers
+        listed = self.cache.tiles.decode, self.cache.tiles.counts, prefix_results(form, bucket) * self._shares(bucket)
+        arguments = self._pointers(output), listed, merging, self.cache.group, arrival_counters(key_heads * workers)
         constants: dict[str, Any] = {"FORM": form, "TILE": tile, "MEMBERS": members}
-        grid = workers, form.page.heads
-        return launch(decode_attention, bucket, grid, (*arguments, prefixes), tile.warps, tile.stages, **constants)
+        own = launch(decode_attention, bucket, (key_heads, workers), arguments, tile.warps, tile.stages, **constants)
+        merge = launch(merge_attention, bucket, (form.heads, tiles), (output, listed, merging), **constants)
+        return [own, merge] if tile.crowd else [own]
 
     @property
     def _is_whole(self) -> bool:
@@ -111,7 +111,7 @@ class Attention(NamedTuple):
         is_deep = target.backend == "cuda" and head_bytes <= 256 and self.cache.dtype.itemsize == 2
         is_deep &= (2 * 3 * 64 + lanes) * head_bytes < 0.9 * target.shared_bytes
         if long and is_deep:
-            return AttentionTile(lanes, 64, 4, 5, shortest_split=256, prefetch=64, merged=32)
+            return AttentionTile(lanes, 64, 2, 3, shortest_split=64, prefetch=128, crowd=4)
         if not decodes and is_deep:
             return AttentionTile(lanes, 64, 8, 5)
         if 0 < decodes * form.page.heads <= target.multiprocessors // 8 and head_bytes <= 256:
@@ -130,49 +130,64 @@ def prefill_attention(
     pointers, tiles, tile_counts, group,
     FORM: tl.constexpr, TILE: tl.constexpr, TILE_ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """Lanes go through a tile's rows, and in each through the heads that share keys. So short tiles fill them too."""
     start_next_launch(PDL)
     source, storage, tables, output = pointers
-    PIECES: tl.constexpr = TILE_ROWS // TILE.lanes
-    head = tl.program_id(0) % FORM.heads
-    piece = tl.load(tile_counts + 1) * PIECES - 1 - tl.program_id(0) // FORM.heads  # late, long tiles go first
-    tile, skipped = tiles + tl.maximum(piece, 0) // PIECES * 4, piece % PIECES * TILE.lanes
-    row, count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, TILE.lanes)
-    position, table = tl.load(tile + 2) + (0 if FORM.cross else skipped), tables + tl.load(tile + 3) + group
+    SHARING: tl.constexpr = FORM.heads // FORM.page.heads
+    PIECES: tl.constexpr = SHARING * TILE_ROWS // TILE.lanes
+    key_head = tl.program_id(0) % FORM.page.heads
+    piece = tl.load(tile_counts + 1) * PIECES - 1 - tl.program_id(0) // FORM.page.heads  # late, long tiles go first
+    tile, first_lane = tiles + tl.maximum(piece, 0) // PIECES * 4, piece % PIECES * TILE.lanes
+    row, count, position, table = (
+        tl.load(tile),
+        tl.load(tile + 1),
+        tl.load(tile + 2),
+        tables + tl.load(tile + 3) + group,
+    )
     wait_for_inputs(PDL)
-    if (piece >= 0) & (count > 0):
-        lanes = tl.arange(0, TILE.lanes)
-        cells, real = head_cells(row + lanes, head, lanes < count, FORM)
-        queries, positions = tl.load(source + cells, real, 0.0), position + lanes
-        key_head = head // (FORM.heads // FORM.page.heads)
-        state, start = empty_softmax(TILE.lanes, FORM.channels), first_key(position, FORM, TILE.keys)
-        end = position + 1 if FORM.cross else position + count
-        if FORM.window == 0 and not FORM.cross:  # every lane sees all keys before the tile
-            start = position // TILE.keys * TILE.keys
+    if (piece >= 0) & (first_lane < count * SHARING):
+        lanes = first_lane + tl.arange(0, TILE.lanes)
+        rows, earliest = lanes // SHARING, position + first_lane // SHARING
+        cells, real = head_cells(row + rows, key_head * SHARING + lanes % SHARING, rows < count, FORM)
+        queries, positions = tl.load(source + cells, real, 0.0), position + rows
+        state, start = empty_softmax(TILE.lanes, FORM.channels), first_key(earliest, FORM, TILE.keys)
+        end = position + (1 if FORM.cross else tl.minimum(tl.cdiv(first_lane + TILE.lanes, SHARING), count))
+        if FORM.window == 0 and not FORM.cross:  # every lane sees all keys before the first one's row
+            start = earliest // TILE.keys * TILE.keys
             state = sweep(state, queries, positions, storage, table, key_head, 0, start, FORM, TILE.keys, False)
         state = sweep(state, queries, positions, storage, table, key_head, start, end, FORM, TILE.keys, True)
         tl.store(output + cells, state[2] / state[1][:, None], real)
 
 
 @triton.jit
+def cut_context(listed, index, share, FORM: tl.constexpr, TILE: tl.constexpr):
+    """Of a decode tile with `share` programs: its entry, its first key, the keys of a split, and how many there are."""
+    tiles, tile_counts, prefixes = listed
+    tile = tiles + tl.where(index < tl.load(tile_counts), index, 0) * 4
+    end = tl.load(tile + 2) + 1
+    begin = first_key(end - 1, FORM, TILE.keys)
+    if len(prefixes) > 0:  # an earlier launch has attended to the keys before this
+        begin = tl.load(prefixes[0] + 2 * tl.load(tile))
+    stretch = tl.cdiv(tl.maximum(tl.cdiv(end - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
+    return tile, begin, stretch, tl.where(index < tl.load(tile_counts), tl.cdiv(end - begin, stretch), 0)
+
+
+@triton.jit
 def decode_attention(
-    pointers, tiles, tile_counts, group, merging, prefixes,
+    pointers, listed, merging, group, arrivals,
     FORM: tl.constexpr, TILE: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The step's requests share the programs evenly, and each cuts its context among its share."""
     start_next_launch(PDL)
     source, storage, tables, output = pointers
+    parts, part_weights, workers = merging
     SHARING: tl.constexpr = FORM.heads // FORM.page.heads
-    key_head, count = tl.program_id(1), tl.load(tile_counts)
-    share = tl.num_programs(0) // tl.maximum(count, 1)
-    index, split = tl.program_id(0) // share, tl.program_id(0) % share
-    tile = tiles + tl.where(index < count, index, 0) * 4
+    key_head, prefixes, share = tl.program_id(0), listed[2], workers // tl.maximum(tl.load(listed[1]), 1)
+    index, split = tl.program_id(1) // share, tl.program_id(1) % share
+    tile, begin, stretch, splits = cut_context(listed, index, share, FORM, TILE)
     row, position, table = tl.load(tile), tl.load(tile + 2), tables + tl.load(tile + 3) + group
-    begin = first_key(position, FORM, TILE.keys)
-    if len(prefixes) > 0:  # an earlier launch has attended to the keys before this
-        begin = tl.load(prefixes[0] + 2 * row)
-    stretch = tl.cdiv(tl.maximum(tl.cdiv(position + 1 - begin, share), TILE.shortest_split), TILE.keys) * TILE.keys
-    splits, start = tl.cdiv(position + 1 - begin, stretch), begin + split * stretch
-    end, working = tl.minimum(start + stretch, position + 1), (index < count) & (split < splits)
+    start, working = begin + split * stretch, split < splits
+    end = tl.minimum(start + stretch, position + 1)
     if TILE.prefetch > 0 and not FORM.cross:
         if working:
             PAGE: tl.constexpr = FORM.page
@@ -200,24 +215,42 @@ def decode_attention(
         if splits == 1:
             tl.store(output + cells, mixed, real)
         else:
-            parts, part_weights, arrivals = merging
-            first_part = key_head * tl.num_programs(0) + index * share
+            first_part = key_head * workers + index * share
             members = (first_part + split) * MEMBERS + lanes
             tl.store(part_weights + members, top + tl.log2(total), lanes < SHARING)
             tl.store(parts + members[:, None] * FORM.channels + tl.arange(0, FORM.channels)[None, :], mixed, real)
-            if arrives_last(arrivals + first_part, splits):
-                merge_splits(parts, part_weights, first_part, splits, output, row, key_head, FORM, MEMBERS, TILE.merged)
+            if TILE.crowd == 0:
+                if arrives_last(arrivals + first_part, splits):
+                    every = tl.arange(0, MEMBERS)
+                    merge_splits(merging, first_part, splits, output, row, key_head, every, FORM, MEMBERS, 8)
+
+
+@triton.jit
+def merge_attention(
+    output, listed, merging, FORM: tl.constexpr, TILE: tl.constexpr, MEMBERS: tl.constexpr, PDL: tl.constexpr
+):
+    """For so many splits that one program would take too long to merge all heads."""
+    start_next_launch(PDL)
+    SHARING: tl.constexpr = FORM.heads // FORM.page.heads
+    key_head, member = tl.program_id(0) // SHARING, tl.program_id(0) % SHARING + tl.arange(0, 1)
+    index, share = tl.program_id(1), merging[2] // tl.maximum(tl.load(listed[1]), 1)
+    tile, _, _, splits = cut_context(listed, index, share, FORM, TILE)
+    row, first_part = tl.load(tile), key_head * merging[2] + index * share
+    wait_for_inputs(PDL)
+    if splits > 1:
+        merge_splits(merging, first_part, splits, output, row, key_head, member, FORM, MEMBERS, 128)
 
 
 @triton.jit
 def merge_splits(
-    parts, part_weights, first_part, splits, output, row, key_head,
+    merging, first_part, splits, output, row, key_head, members,
     FORM: tl.constexpr, MEMBERS: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     """A softmax over the splits' results, whose scores are the base-2 logarithms of their total weights."""
     SHARING: tl.constexpr = FORM.heads // FORM.page.heads
-    members, channels = tl.arange(0, MEMBERS), tl.arange(0, FORM.channels)[None, None, :]
-    top, total, mixed = empty_softmax(MEMBERS, FORM.channels)
+    parts, part_weights, _ = merging
+    channels = tl.arange(0, FORM.channels)[None, None, :]
+    top, total, mixed = empty_softmax(members.shape[0], FORM.channels)
     for first in range(0, splits, AT_ONCE):
         some = first + tl.arange(0, AT_ONCE)[:, None]
         at, present = (first_part + some) * MEMBERS + members[None, :], (some < splits) & (members[None, :] < SHARING)

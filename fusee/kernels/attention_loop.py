@@ -30,7 +30,7 @@ class AttentionTile:
     stages: int
     shortest_split: int = 0  # decode: the fewest keys worth a program of their own
     prefetch: int = 0  # decode: the keys to pull into L2 before the queries are ready
-    merged: int = 8  # decode: the splits that are merged at once
+    crowd: int = 0  # decode: if not 0, so many programs for each multiprocessor, which a further launch merges
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The matrix product, composed with a prologue and an epilogue. It has three forms, by the number of rows."""
+"""The matrix product, composed with a prologue and an epilogue. It has four forms, by the number of rows."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from fusee.kernels.cpu_product import chunked_product, cpu_product
 from fusee.kernels.epilogue import Epilogue, fetch_and_finish, fetch_fixed, fetch_matrices, finish
 from fusee.kernels.instructions import Bucket, Choice, Instruction, Product, blocks, launch, scratch
-from fusee.kernels.linear_tiles import Tile, VectorTile, candidate_tiles, packed_tiles
+from fusee.kernels.linear_tiles import SlicedTile, Tile, VectorTile, candidate_tiles, packed_tiles
 from fusee.kernels.ordering import arrival_counters, arrives_last, prefetch, start_next_launch, wait_for_inputs
 from fusee.kernels.packed import (
     Packing,
@@ -21,6 +21,7 @@ from fusee.kernels.packed import (
     unpack_weight,
 )
 from fusee.kernels.rowwise import Rowwise, read_row
+from fusee.kernels.sliced_product import sliced_product
 from fusee.kernels.values import Operand, Step, Value
 
 
@@ -54,7 +55,7 @@ class Linear(NamedTuple):
         if self.packing:
             tiles = packed_tiles(rows, columns, depth, whole_row, self.dtype, bucket.target)
             return Choice((rows, columns, depth, self.epilogue.paired, whole_row), tiles)
-        tiles = candidate_tiles(rows, columns, depth, self.dtype, bucket.target)
+        tiles = candidate_tiles(rows, columns, depth, self.epilogue.paired, self.dtype, bucket.target)
         return Choice((rows, columns, depth, self.epilogue.paired), tiles)
 
     def plan(self, output: Value, bucket: Bucket) -> list[Instruction]:
@@ -73,10 +74,15 @@ class Linear(NamedTuple):
             return [launch(vector_product, bucket, grid, pointers, tile.warps, **constants, ROWS=rows)]
 
         # Tensor cores read straight from memory, so a prologue runs first, once, and not in every program.
-        source, before = self.prologue.source, []
-        if not self.prologue.is_copy or source.dtype != dtype:
-            source = scratch("prologue", (rows, depth), dtype)
-            before = self.prologue.plan(source, bucket)
+        prologue, before, fused = self.prologue, [], isinstance(tile, SlicedTile) and tile.fused
+        if not (fused or (prologue.is_copy and prologue.source.dtype == dtype)):
+            prologue = Rowwise(scratch("prologue", (rows, depth), dtype))
+            before = self.prologue.plan(prologue.source, bucket)
+        if isinstance(tile, SlicedTile):
+            constants |= prologue.constants() | {"TILE": tile}
+            operands, grid = (prologue.pointers(), self.weight, epilogue, rows), (blocks(columns, tile.columns),)
+            return [*before, launch(sliced_product, bucket, grid, operands, tile.warps, **constants)]
+        source = prologue.source
         if tile is None:
             product = scratch("product", (rows, columns), dtype)
             grid_2d = blocks(columns, 512), blocks(rows, 4)
@@ -162,7 +168,11 @@ def matrix_product(
             weight_rows + tl.minimum(first + LINE * tl.arange(0, TILE.prefetch // LINE), last)[None, :] // EACH, PDL
         )
     input_rows, real = source + rows * DEPTH, rows < row_count
+    if TILE.early:
+        fixed = fetch_fixed(epilogue, rows, real, block, FORM, TILE.columns)
     wait_for_inputs(PDL)
+    if TILE.early:
+        matrices = fetch_matrices(epilogue, rows, real, block, FORM, TILE.columns)
 
     # The tensor cores' tall side is 64 long, so with few rows it is the weights that go there.
     TALL: tl.constexpr = TILE.columns if TILE.transposed else TILE.rows
@@ -183,22 +193,25 @@ def matrix_product(
             total = tl.dot(weights, tl.trans(inputs), total)
         else:
             total = tl.dot(inputs, tl.trans(weights), total)
-    tile = tl.trans(total) if TILE.transposed else total
+    tile, finishes = tl.trans(total) if TILE.transposed else total, True
 
-    if TILE.splits == 1:
-        fetch_and_finish(tile, epilogue, rows, real, block, FORM, EPILOGUE)
-    else:
+    if TILE.splits > 1:
         AREA: tl.constexpr = TILE.rows * TILE.columns
         index = block * tl.num_programs(0) + tl.program_id(0)
         cells = tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)[None, :]
         first_part = parts + index * (TILE.splits * AREA) + cells
         tl.store(first_part + split * AREA, tile, real)
-        if arrives_last(arrivals + index, TILE.splits):
-            whole = tl.load(first_part, real, 0.0, cache_modifier=".cg")
+        finishes = arrives_last(arrivals + index, TILE.splits)
+    if finishes:
+        if TILE.splits > 1:
+            tile = tl.load(first_part, real, 0.0, cache_modifier=".cg")
             SPLITS: tl.constexpr = TILE.splits
             for part in tl.static_range(1, SPLITS):
-                whole += tl.load(first_part + part * AREA, real, 0.0, cache_modifier=".cg")
-            fetch_and_finish(whole, epilogue, rows, real, block, FORM, EPILOGUE)
+                tile += tl.load(first_part + part * AREA, real, 0.0, cache_modifier=".cg")
+        if TILE.early:
+            finish(tile, epilogue, fixed, matrices, rows, real, block, FORM, EPILOGUE)
+        else:
+            fetch_and_finish(tile, epilogue, rows, real, block, FORM, EPILOGUE)
 
 
 @triton.jit

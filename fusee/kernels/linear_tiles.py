@@ -19,6 +19,15 @@ class VectorTile:
 
 
 @dataclass(frozen=True)
+class SlicedTile:
+    rows: int
+    columns: int
+    depth: int  # holds a whole weight row, or a stretch of one
+    warps: int
+    fused: bool  # every program repeats the prologue. A norm then needs the whole row.
+
+
+@dataclass(frozen=True)
 class MatrixTile:
     rows: int
     columns: int
@@ -28,21 +37,26 @@ class MatrixTile:
     warps: int
     transposed: bool
     prefetch: int  # weights of each row to pull into L2 before the inputs are ready
+    early: bool = False  # fetch the epilogue's operands before the product, which takes registers
 
 
-Tile: TypeAlias = VectorTile | MatrixTile | None  # None leaves the product to the vendor's BLAS
+Tile: TypeAlias = VectorTile | SlicedTile | MatrixTile | None  # None leaves the product to the vendor's BLAS
 
 
 @functools.lru_cache(maxsize=1024)
-def candidate_tiles(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> tuple[Tile, ...]:
-    """The rule's tile, then its neighbours and the other kernels, for tuning."""
-    tiles = [_choose_tile(rows, columns, depth, dtype, target)]
+def candidate_tiles(
+    rows: int, columns: int, depth: int, paired: bool, dtype: torch.dtype, target: Target
+) -> tuple[Tile, ...]:
+    """The rule's tile, then its neighbours and the other kernels, for tuning. `paired` is as in the epilogue."""
+    tiles = [_choose_tile(rows, columns, depth, paired, dtype, target)]
     if rows <= 4 and depth <= 32768:
         vector = _vector_tile(columns, depth)
         shapes = itertools.product((2, 4, 8), (vector.warps, 2 * vector.warps))
         tiles += [
             VectorTile(width, vector.depth, warps) for width, warps in shapes if width * vector.depth <= 4096 * warps
         ]
+    if 1 < rows <= 16 and depth <= 16384 and dtype.itemsize == 2:
+        tiles.append(_sliced_tile(rows, columns, depth, target))
     if 1 < rows <= 512 and dtype.itemsize == 2:
         near = _narrow_tile(rows, columns, depth, target)
         tiles += [near, None, replace(near, splits=2 * near.splits), replace(near, stages=8 - near.stages)]
@@ -92,12 +106,18 @@ def grouped_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) ->
     return MatrixTile(height, 64, 128, 1, min(4, _stages_that_fit(height, 64, 128, target)), 4, height <= 32, 0)
 
 
-def _choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, target: Target) -> Tile:
+def _choose_tile(rows: int, columns: int, depth: int, paired: bool, dtype: torch.dtype, target: Target) -> Tile:
     """BLAS wins with many rows. It also takes fp32, which tensor cores would round."""
-    if depth <= 32768 and (rows == 1 or (rows == 2 and columns * depth <= 2**25)):
+    is_small = columns * depth <= 2**25
+    if depth <= 32768 and (rows == 1 or (rows == 2 and is_small)):
         return _vector_tile(columns, depth)
-    if rows > (256 if depth <= 2048 else 128) or dtype.itemsize > 2:
+    if dtype.itemsize > 2:
         return None
+    if rows <= 8 and is_small and min(columns, depth) <= 2048 and depth <= 16384:
+        return _sliced_tile(rows, columns, depth, target)
+    if rows > (256 if depth <= 2048 else 128):
+        # A shallow gated product would spend longer writing both halves and reading them back than BLAS saves.
+        return _wide_tile(256, target) if paired and depth <= 2048 and columns >= 8192 else None
     if rows > 64 and blocks(rows, 64) * blocks(columns, 64) > target.multiprocessors:
         return _wide_tile(power_of_two(rows), target) if columns >= 8192 else None
     return _narrow_tile(rows, columns, depth, target)
@@ -107,6 +127,14 @@ def _vector_tile(columns: int, depth: int) -> VectorTile:
     """Small programs, so that many are resident and waiting. A thread holds 64 or 128 weights."""
     padded = power_of_two(depth)
     return VectorTile(4 if padded < columns and padded <= 4096 else 2, padded, min(max(padded // 1024, 1), 16))
+
+
+def _sliced_tile(rows: int, columns: int, depth: int, target: Target) -> SlicedTile:
+    """A warp takes 256 of the depth. The prologue is repeated only where there are few programs to repeat it."""
+    stretch = min(max(power_of_two(depth), 32), 2048)
+    width = 8 if depth > stretch and blocks(columns, 8) <= target.multiprocessors else 16
+    fused = depth <= stretch and blocks(columns, width) <= 2 * target.multiprocessors
+    return SlicedTile(max(power_of_two(rows), 4), width, stretch, max(stretch // 256, 1), fused)
 
 
 def _narrow_tile(rows: int, columns: int, depth: int, target: Target) -> MatrixTile:

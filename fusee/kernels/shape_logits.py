@@ -81,33 +81,48 @@ def _cutoff(scores: torch.Tensor, temperature: float, log_min_p: float, top_k: f
 
 
 @triton.jit
-def survey(scores, at_least, top, temperature, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr):
-    """Of the logits from `at_least` up: their count or mass, and the least. And the greatest of the others."""
-    measure = tl.zeros((BLOCK,), tl.float32)
-    least, greatest = tl.full((BLOCK,), float("inf"), tl.float32), tl.full((BLOCK,), float("-inf"), tl.float32)
-    for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=UNROLLED):
+def tally(some, at_least, top, temperature, BY_MASS: tl.constexpr):
+    kept = some >= at_least
+    measure = tl.where(kept, tl.exp((some - top) * (1.0 / temperature)) if BY_MASS else 1.0, 0.0)
+    return measure, tl.where(kept, some, float("inf")), tl.where(kept, float("-inf"), some)
+
+
+@triton.jit
+def survey(scores, tops, at_least, top, temperature, COUNT: tl.constexpr, BY_MASS: tl.constexpr):
+    """Of the logits from `at_least` up: their count or mass, and the least. And the greatest of the others.
+
+    Those are the first COUNT of `scores`, or if that is 0, the block `tops`.
+    """
+    BLOCK: tl.constexpr = tops.shape[0]
+    measure, least, greatest = tally(tl.where(COUNT > 0, float("-inf"), tops), at_least, top, temperature, BY_MASS)
+    for first in tl.range(0, COUNT, BLOCK, loop_unroll_factor=UNROLLED):
         tokens = first + tl.arange(0, BLOCK)
-        some = tl.load(scores + tokens, tokens < VOCABULARY, float("-inf"))
-        kept = some >= at_least
-        if BY_MASS:
-            measure += tl.where(kept, tl.exp((some - top) * (1.0 / temperature)), 0.0)
-        else:
-            measure += kept.to(tl.float32)
-        least = tl.minimum(least, tl.where(kept, some, float("inf")))
-        greatest = tl.maximum(greatest, tl.where(kept, float("-inf"), some))
+        more = tally(tl.load(scores + tokens, tokens < COUNT, float("-inf")), at_least, top, temperature, BY_MASS)
+        measure, least, greatest = measure + more[0], tl.minimum(least, more[1]), tl.maximum(greatest, more[2])
     return tl.sum(measure), tl.min(least), tl.max(greatest)
 
 
 @triton.jit
-def bisect(scores, low, top, temperature, need, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr):
-    """The greatest logit, from `low` up, at which those at or above it still measure `need`."""
+def bisect(scores, tops, low, middle, top, temperature, need, COUNT: tl.constexpr, BY_MASS: tl.constexpr):
+    """The greatest logit, from `low` up, at which those at or above it still measure `need`. Tries `middle` first."""
     high = top
     while low < high:  # each round moves one bound onto a logit, so it ends when one is left
-        middle = 0.5 * low + 0.5 * high
-        middle = tl.where(middle > low, middle, high)
-        measure, least, greatest = survey(scores, middle, top, temperature, VOCABULARY, BLOCK, BY_MASS)
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        measure, least, greatest = survey(scores, tops, middle, top, temperature, COUNT, BY_MASS)
         low, high = tl.where(measure >= need, least, low), tl.where(measure >= need, high, greatest)
+        middle = 0.5 * low + 0.5 * high
     return low
+
+
+@triton.jit
+def raise_cutoff(scores, tops, low, top, temperature, need, COUNT: tl.constexpr, BY_MASS: tl.constexpr):
+    """`tops` has each lane's greatest logit. Where few tokens are kept, the cutoff among those is mostly the answer."""
+    halfway = 0.5 * low + 0.5 * top
+    bound = bisect(scores, tops, low, halfway, top, temperature, need, 0, BY_MASS)
+    just_above = bound + (tl.abs(bound) + 1.0) * 2.0**-22
+    return bisect(
+        scores, tops, bound, tl.where(bound > low, just_above, halfway), top, temperature, need, COUNT, BY_MASS
+    )
 
 
 @triton.jit
@@ -148,8 +163,8 @@ def shape_logits(
             cutoff = tl.maximum(cutoff, top + temperature * tl.load(asked + 5))
             top_k, top_p = tl.load(asked + 6), tl.load(asked + 7)
             if top_k > 0:
-                cutoff = bisect(scores, cutoff, top, temperature, top_k, VOCABULARY, BLOCK, False)
+                cutoff = raise_cutoff(scores, tops, cutoff, top, temperature, top_k, VOCABULARY, False)
             if top_p < 1:
-                mass, _, _ = survey(scores, cutoff, top, temperature, VOCABULARY, BLOCK, True)
-                cutoff = bisect(scores, cutoff, top, temperature, top_p * mass, VOCABULARY, BLOCK, True)
+                mass, _, _ = survey(scores, tops, cutoff, top, temperature, VOCABULARY, True)
+                cutoff = raise_cutoff(scores, tops, cutoff, top, temperature, top_p * mass, VOCABULARY, True)
         tl.store(scores + VOCABULARY, cutoff)

@@ -44,6 +44,7 @@ SAMPLE_ROWS = Value("sample_rows", (SAMPLES,), torch.int32)
 SAMPLE_SEATS = Value("sample_seats", (SAMPLES,), torch.int32)  # -1 in padding
 TEMPERATURES = Value("temperatures", (SAMPLES,), torch.float32)
 NOISE_KEYS = Value("noise_keys", (SAMPLES, 2), torch.int32)
+SCORES_PROMPTS = Value("scores_prompts", (1,), torch.int32)  # whether the logits of other rows will be asked for, too
 TOKEN_LIMIT = Value("token_limit", (1,), torch.int32)  # ids from here on are padding
 # A row is all zero, or: 1 (2 with a mask), whether the seat has biases, the repetition, presence and frequency
 # penalties, log(min_p), top_k or 0, top_p.

@@ -33,14 +33,13 @@ def simplify(graph: fx.Graph) -> int:
 
 def _make_pure(node: Any, places: dict[fx.Node, int]) -> None:
     """Later calls read this one's result, so only another view of the same memory could tell the difference."""
-    target, name = node.args[0], node.target._schema.name.removeprefix("aten::").removesuffix("_")
-    pure = getattr(getattr(aten, name, None), node.target._overloadname, None)
+    target, name = node.args[0], node.target._schema.name.removeprefix("aten::")
+    pure = name.endswith("_") and getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
     maker = target.args[0] if target.target is operator.getitem else target
     others = [each for each in target.users if each is not node]
     is_alone = maker.op == "call_function" and not any(map(_is_view, (maker, *others)))
-    if not (pure and is_alone and name != node.target._schema.name[6:]) or any(
-        places[each] > places[node] for each in others
-    ):
+    is_last_use = all(places[each] < places[node] for each in others)
+    if not (pure and is_alone and is_last_use):
         raise UnsupportedModelError(f"This model changes a tensor in place with {node.target}.")
     node.target = pure
 

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from fusee.errors import EngineError
 from fusee.kernels.instructions import Kernel, Launch
 from fusee.kernels.values import Value
-from fusee.program.plan_executor import Action, Memory
+from fusee.program.binding import Action, Memory
 from fusee.program.program import Binary
 
 DYNAMIC_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

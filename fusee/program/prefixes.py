@@ -29,18 +29,18 @@ class PrefixFinder:
         rows, width = len(tiles), -(-(int(tiles[:, 2].max()) + 1) // self._size)
         if self._group is None or rows * width < self._fewest_saved or width <= FEWEST_PAGES:
             return None
-        tables = inputs[fields.PAGE_TABLES.name][: rows * width * self._groups].reshape(rows, width, -1)[
-            ..., self._group
-        ]
-        if len(set(tables[:, 0].tolist())) == rows:
+        pages, starts = inputs[fields.PAGE_TABLES.name], tiles[:, 3] + self._group
+        if len(set(pages[starts].tolist())) == rows:
             return None
-        tables = np.ascontiguousarray(tables)
+        tables = pages[: tiles[:, 3].max() + width * self._groups].reshape(-1, width, self._groups)[..., self._group]
+        tables = np.ascontiguousarray(tables[starts // (width * self._groups)])
+        tables[np.arange(rows), tiles[:, 2] // self._size] = -1 - np.arange(rows)  # even rows of one request part here
         order = tables.view(f"V{tables[0].nbytes}").ravel().argsort()
         ordered = tables[order]
         groups = list(_runs((ordered[1:] != ordered[:-1]).argmax(1).tolist()))
         if sum((end - start - 1) * pages for start, end, pages in groups) < self._fewest_saved:
             return None
-        return self._describe(groups, order.astype(np.int32), tiles[:, 3], bucket_rows)
+        return self._describe(groups, tiles[order, 0], tiles[order, 3], bucket_rows)
 
     def _describe(
         self, groups: list[tuple[int, int, int]], order: np.ndarray, tables: np.ndarray, bucket_rows: int
@@ -52,7 +52,7 @@ class PrefixFinder:
         spans, tiles = np.zeros((len(order), 2), np.int32), list[tuple[int, ...]]()
         for start, end, pages in groups:
             stretch = max(blocks(pages, min(max(room, 1), fields.MOST_PREFIX_SPLITS)), FEWEST_PAGES) * self._size
-            keys, table = pages * self._size, int(tables[order[start]])
+            keys, table = pages * self._size, int(tables[start])
             spans[order[start:end]] = keys, blocks(keys, stretch)
             tiles += [
                 (first, min(end - first, step), key, min(key + stretch, keys), table, key // stretch, 0, 0)

@@ -41,6 +41,13 @@ class Binary(NamedTuple):
     shared_bytes: int
 
 
+class Ending(NamedTuple):
+    """A body from its last attention on. It writes no cache, so it can leave out the rows that nobody reads."""
+
+    lengths: Mapping[BodyBucket, int]  # in instructions
+    carried: tuple[Value, ...]  # the rows that it and the tail take over
+
+
 @dataclass(frozen=True)
 class Plan:
     """The statements as instructions for one GPU. Buckets are in ascending order."""
@@ -48,6 +55,8 @@ class Plan:
     target: Target
     bodies: Mapping[BodyBucket, tuple[Instruction, ...]]
     tails: Mapping[int, tuple[Instruction, ...]]  # by sampled rows
+    ending: Ending | None
+    scoring: tuple[Instruction, ...]  # for the most rows. A step that asks plans its own, with the same kernel.
     offsets: Mapping[str, int]  # of every activation and scratch buffer, in the arena
     arena_bytes: int
     binaries: Mapping[Kernel, Binary]
@@ -55,7 +64,7 @@ class Plan:
 
     @property
     def instructions(self) -> Iterator[Instruction]:
-        return itertools.chain(*self.bodies.values(), *self.tails.values())
+        return itertools.chain(*self.bodies.values(), *self.tails.values(), self.scoring)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ class StepLayout:
     The page tables come last, so that the copy can stop where they end.
     """
 
-    def __init__(self, program: Program, bucket: BodyBucket) -> None:
+    def __init__(self, program: Program, bucket: BodyBucket, whole: bool = True) -> None:
+        """A body that is not `whole` is only its ending."""
         samples, tokens, groups = program.max_sequences, bucket.tokens, len(program.windows)
 
         def tiles(lists: fields.TileLists) -> list[tuple[Value, int, int]]:
@@ -26,20 +27,23 @@ class StepLayout:
 
         prefixes = [(fields.PREFIX_TILES, 8 * fields.prefix_tile_bound(tokens), 0), (fields.PREFIX_ROWS, tokens, 0)]
         prefixes.append((fields.PREFIX_SPANS, 2 * tokens, 0))
-        parts = [  # value, length, padding
+        by_row = [  # value, length, padding
+            (fields.FED_TOKENS, tokens, 0),
+            (fields.POSITIONS, tokens, 0),
+            *((fields.cache_slots(group), tokens, -1) for group in range(groups)),
+            *([(fields.MEDIA_PICKS, tokens, -1)] if program.media else []),
+            *(prefixes if bucket.contexts == SHARED else []),
+            *(tiles(fields.CROSS_TILES) if program.cross_groups else []),
+        ]
+        parts = [
             (fields.SAMPLE_ROWS, samples, 0),
             (fields.SAMPLE_SEATS, samples, -1),
             (fields.TEMPERATURES, samples, 0),
             (fields.NOISE_KEYS, 2 * samples, 0),
             (fields.SHAPING, fields.SHAPING.width * samples, 0),
             (fields.TOKEN_LIMIT, 1, 0),
-            (fields.FED_TOKENS, tokens, 0),
-            (fields.POSITIONS, tokens, 0),
-            *((fields.cache_slots(group), tokens, -1) for group in range(groups)),
-            *([(fields.MEDIA_PICKS, tokens, -1)] if program.media else []),
             *tiles(fields.OWN_TILES),
-            *(prefixes if bucket.contexts == SHARED else []),
-            *(tiles(fields.CROSS_TILES) if program.cross_groups else []),
+            *(by_row if whole else []),
             (fields.PAGE_TABLES, 0, 0),
         ]
         lengths = [4 * blocks(length, 4) for _, length, _ in parts]  # kernels assume 16-byte alignment

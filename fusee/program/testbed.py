@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from fusee.inputs.media_items import cross_table
 from fusee.kernels import step_inputs as fields
 from fusee.kernels.experts import Experts
 from fusee.kernels.instructions import SCRATCH, Bucket, Instruction, Kernel, Target, blocks
 from fusee.kernels.packed import pack_groups
 from fusee.kernels.values import ANY, SAMPLES, TOKENS, Value, values_in
-from fusee.program.plan_executor import Action, as_bytes, bind
+from fusee.program.binding import Action, as_bytes, bind
 from fusee.program.program import Binary, Program
 from fusee.program.recipes import Packed
 
@@ -133,8 +134,8 @@ class Testbed:
         tiles = torch.stack((each, (rows - each).clamp(max=step), positions, owners * tables[0].numel()), 1)[::step]
         slots = tables[owners, positions // size] * size + positions[:, None] % size
         # Cross-attention sees one image, as long as the context, which lies in the first group's pages.
-        last_slots = (tables[:, :, :1] * size + size - 1).repeat(1, 1, self.program.cross_groups)
-        last_slots[:, -1] -= -self.context % size
+        images = tables[:, :, :1].repeat(1, 1, self.program.cross_groups).numpy()
+        last_slots = torch.from_numpy(cross_table(images, size, self.context))
         crossing = torch.stack(
             (*tiles.T[:2], 0 * tiles[:, 0] + self.context - 1, tables.numel() + owners[::step] * last_slots[0].numel()),
             1,

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from fusee.config import Settings
+from fusee.kernels.score import Score
 from fusee.kernels.values import SAMPLES, TOKENS
 from fusee.models.checkpoint import Checkpoint
 from fusee.program.program import Program
@@ -55,8 +56,8 @@ class CpuRunner:
     ) -> Callable[[], StepResult]:
         apply_edits(self.tensors, edits, masks)
         outcome = self._executor.run_tail(self._begun.pop())
-        scored = score_step(scoring, *outcome, self.capacity.max_sequences)
-        result = StepResult(outcome.tokens.numpy(), *([each.numpy() for each in part] for part in scored))
+        scored = score_step(scoring, outcome, self.capacity.max_sequences, Score.reference) if scoring else ()
+        result = StepResult.of(outcome.tokens, scored)
         return lambda: result
 
     def drain(self) -> None:

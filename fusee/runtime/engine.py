@@ -148,9 +148,9 @@ class Engine:
 
     def _record(self, scheduler: Scheduler, launched: Launched) -> Progress:
         result = launched.wait()
-        if result.scores:
+        if result.scores is not None:
             record_scores(scheduler, launched.batch, result.scores)
-        if launched.scoring and result.prompt_scores:
+        if launched.scoring and result.prompt_scores is not None:
             record_prompt_scores(launched.scoring, result.prompt_scores)
         labels, tokens, ended = scheduler.record(launched.batch, result.tokens)
         finished: list[Work] = [request for request in ended if not request.search]

@@ -11,9 +11,11 @@ from fusee.config import Settings
 from fusee.errors import CapacityError, gibibytes, summary
 from fusee.kernels.step_inputs import SAMPLE_ROWS
 from fusee.models.checkpoint import Checkpoint
+from fusee.program.binding import uncaptured
 from fusee.program.cubin_launcher import CubinLauncher
-from fusee.program.plan_executor import Action, PlanExecutor
-from fusee.program.program import BodyBucket, Plan, Program
+from fusee.program.plan_executor import PlanExecutor
+from fusee.program.program import Plan, Program
+from fusee.program.reference_executor import Outcome
 from fusee.runtime.graphs import GraphSet, release_blas_workspaces
 from fusee.runtime.media_pages import MediaWork
 from fusee.runtime.media_store import Encoder, MediaStore
@@ -43,14 +45,12 @@ class GpuRunner:
         self._launcher = CubinLauncher(self._stream, plan.target.dependent_launch)
         self.graphs = GraphSet()
         self.tensors: dict[str, torch.Tensor] = dict(shared or {})
-        self._actions: dict[BodyBucket | int, list[Action]] = {}
         try:
             with torch.cuda.stream(self._stream):
                 self._allocate(program, plan, settings)
                 with filling_weights(program, checkpoint, self.tensors, rank):
                     self._media = encoder and MediaStore(program, self.tensors, encoder, rank)
-                    self._executor.attach(self.tensors)
-                    self._prepare(plan, graphs=not settings.enforce_eager)
+                    self._prepare(graphs=not settings.enforce_eager)
             torch.cuda.empty_cache()
         except BaseException as error:
             self.close()
@@ -59,35 +59,32 @@ class GpuRunner:
             raise
 
     def run_body(self, inputs: Mapping[str, np.ndarray], page_copies: Copies, media: MediaWork | None) -> None:
-        host_inputs, *turn = next(self._turns)
-        (body, *tails), length = self._executor.pack(inputs, host_inputs.numpy())
+        staging, *turn = next(self._turns)
         with torch.cuda.stream(self._stream):
             copy_pages(self.tensors, page_copies)
             if self._media and media:
                 self._media.do(media)
-            self._executor.inputs[:length].copy_(host_inputs[:length], non_blocking=True)
-            self._run(body)
-        self._begun: tuple[Any, ...] = tails, inputs[SAMPLE_ROWS.name].size, *turn
+            self._executor.run_body(inputs, staging)
+        self._begun: tuple[Any, ...] = inputs[SAMPLE_ROWS.name].size, *turn
 
     def run_tail(
         self, edits: Sequence[RowEdit], masks: Masks | None, scoring: Scoring | None
     ) -> Callable[[], StepResult]:
-        executor, (tails, samples, host_tokens, done) = self._executor, self._begun
+        executor, (samples, host_tokens, done) = self._executor, self._begun
         with torch.cuda.stream(self._stream):
             apply_edits(self.tensors, edits, masks)
-            for tail in tails:
-                self._run(tail)
+            executor.run_tail(samples)
             host_tokens.copy_(executor.sampled, non_blocking=True)
-            scored: Sequence[Sequence[torch.Tensor]] = ()
+            scored: list[torch.Tensor | None] = []
             if scoring:
-                given = executor.sampled[:samples], executor.logits[:samples], self._logits_of
-                scored = score_step(scoring, *given, self.capacity.max_sequences)
-                scored = [[each.to("cpu", non_blocking=True) for each in part] for part in scored]
+                outcome = Outcome(executor.sampled[:samples], executor.logits[:samples], executor.logits_of)
+                on_card = score_step(scoring, outcome, self.capacity.max_sequences, executor.score)
+                scored = [each if each is None else each.to("cpu", non_blocking=True) for each in on_card]
             done.record(self._stream)
 
         def wait() -> StepResult:
             done.synchronize()
-            return StepResult(host_tokens.numpy()[:samples], *([each.numpy() for each in part] for part in scored))
+            return StepResult.of(host_tokens[:samples], scored)
 
         return wait
 
@@ -98,22 +95,13 @@ class GpuRunner:
         try:
             self.drain()
         finally:
-            self._actions.clear()
+            vars(self).pop("_executor", None)
             self.graphs.close()
             self._launcher.close()
             self.tensors.clear()
             self._media = None
-            vars(self).pop("_executor", None)
             release_blas_workspaces()
             torch.cuda.empty_cache()
-
-    def _run(self, bucket: BodyBucket | int) -> None:
-        for action in self._actions[bucket]:
-            action()
-
-    def _logits_of(self, rows: torch.Tensor) -> torch.Tensor:
-        self._run(self._executor.aim_tail(rows))
-        return self._executor.logits[: len(rows)]
 
     def _allocate(self, program: Program, plan: Plan, settings: Settings) -> None:
         device, share = self._stream.device, settings.gpu_memory_utilization
@@ -133,16 +121,15 @@ class GpuRunner:
         self.capacity = size_pool(program, settings, min(usable - held, torch.cuda.mem_get_info()[0]) - reserve, remedy)
         self.tensors |= allocate_state(program, self.capacity.pages, device)
 
-    def _prepare(self, plan: Plan, graphs: bool) -> None:
+    def _prepare(self, graphs: bool) -> None:
         executor = self._executor
         torch.cuda.current_blas_handle()  # creating it is not allowed during a capture
-        buckets: list[BodyBucket | int] = [*plan.bodies, *plan.tails]
-        for bucket in reversed(buckets):  # large first, so that the small reuse their pool memory
-            pieces = executor.pieces(bucket)
-            eager = [action for piece in pieces for action in piece.actions]
-            self._actions[bucket] = self.graphs.capture(pieces) if graphs else eager
+        executor.prepare(self.tensors, self.graphs.capture if graphs else uncaptured)
         # The host fills one set of pinned buffers while the card works from the other.
-        turns = [(_pinned_like(executor.inputs), _pinned_like(executor.sampled), torch.cuda.Event()) for _ in range(2)]
+        turns = [
+            ([_pinned_like(executor.inputs) for _ in range(2)], _pinned_like(executor.sampled), torch.cuda.Event())
+            for _ in range(2)
+        ]
         self._turns = itertools.cycle(turns)
         self.drain()
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusee.program.plan_executor import Action, Piece
+from fusee.program.binding import Action, Piece
 
 
 class GraphSet:

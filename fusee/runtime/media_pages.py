@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusee.inputs.media_items import FOREVER, MOST_ITEMS_A_STEP, EncoderInput, Item
+from fusee.inputs.media_items import FOREVER, MOST_ITEMS_A_STEP, EncoderInput, Item, cross_table
 from fusee.runtime.block_pool import NO_PAGE, BlockPool
 from fusee.runtime.page_tables import Capacity
 from fusee.runtime.request import Request
@@ -95,7 +95,4 @@ class MediaPages:
         pages = pages.reshape(-1, self._capacity.cross_groups or 1)
         if missing:
             self._encodings.append(Encoding(item.input, pages))
-        size = self._capacity.media_rows
-        last_slots = pages * size + size - 1
-        last_slots[-1] -= -item.input.rows % size
-        return Held(item, pages, last_slots.ravel())
+        return Held(item, pages, cross_table(pages, self._capacity.media_rows, item.input.rows).ravel())

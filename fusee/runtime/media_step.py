@@ -16,27 +16,27 @@ def add_media(inputs: dict[str, np.ndarray], scheduler: Scheduler, batch: Batch)
     taken = np.empty((2, 0), np.int64)
     if scheduler.capacity.cross_groups:
         _add_cross_tiles(inputs, scheduler, batch)
-    else:
+    elif any(scheduler.media.held.values()):
         taken = np.hstack([taken, *_pick_rows(inputs[MEDIA_PICKS.name][0], scheduler, batch)])
     encodings = scheduler.media.take_encodings()
     return MediaWork(encodings, taken) if encodings or taken.size else None
 
 
 def _chunks(scheduler: Scheduler, batch: Batch) -> Iterator[tuple[int, int, int, Sequence[Held]]]:
-    """Of each request that holds media: its index in the batch, its first position, its end, and those items."""
-    if held := {seat: items for seat, items in scheduler.media.held.items() if items}:
-        for index, (seat, start, count) in enumerate(zip(*(each.tolist() for each in batch[:3]), strict=True)):
-            if seat in held:
-                yield index, start, start + count, [*held[seat].values()]
+    """Each request's first row in the step, its first position, its end, and the items that it holds."""
+    row = 0
+    for seat, start, count in zip(*(each.tolist() for each in batch[:3]), strict=True):
+        yield row, start, start + count, [*scheduler.media.held.get(seat, {}).values()]
+        row += count
 
 
 def _pick_rows(picks: np.ndarray, scheduler: Scheduler, batch: Batch) -> Iterator[np.ndarray]:
     """Number the rows that the chunks overlap, and give their pages and places."""
-    first_rows, count = batch.counts.cumsum() - batch.counts, 0
-    for index, start, end, items in _chunks(scheduler, batch):
+    count = 0
+    for row, start, end, items in _chunks(scheduler, batch):
         for item, pages, _ in items:
             rows = np.arange(*item.positions.searchsorted([start, end]))
-            picks[first_rows[index] + item.positions[rows] - start] = count + np.arange(len(rows))
+            picks[row + item.positions[rows] - start] = count + np.arange(len(rows))
             blocks, places = np.divmod(rows, scheduler.capacity.media_rows)
             count += len(rows)
             yield np.stack((pages[blocks, 0], places))
@@ -46,20 +46,18 @@ def _add_cross_tiles(inputs: dict[str, np.ndarray], scheduler: Scheduler, batch:
     """A chunk is cut wherever an image begins. Its rows before the first see nothing."""
     size, groups = scheduler.capacity.page_size, scheduler.capacity.cross_groups
     tables, nothing = [inputs[PAGE_TABLES.name], np.full(groups, -1, np.int32)], inputs[PAGE_TABLES.name].size
-    first_rows, counts = (batch.counts.cumsum() - batch.counts).tolist(), batch.counts.tolist()
-    spans = [(row, count, 0, nothing, count) for row, count in zip(first_rows, counts, strict=True)]
-    offset = nothing + groups
-    for index, start, end, items in _chunks(scheduler, batch):
+    spans, offset = [], nothing + groups
+    for row, start, end, items in _chunks(scheduler, batch):
         cuts, until = [*(max(each.item.start, start) for each in items), end], 0
-        spans[index] = first_rows[index], cuts[0] - start, 0, nothing, end - start
+        spans.append((row, cuts[0] - start, 0, nothing, end - start))
         for (item, _, last_slots), first, stop in zip(items, cuts, cuts[1:], strict=False):
             if item.end != until:  # those before it are seen no more
                 table, blocks, until = offset, 0, item.end
             last_key = blocks * size + item.input.rows - 1
-            spans.append((first_rows[index] + first - start, stop - first, last_key, table, end - start))
+            spans.append((row + first - start, stop - first, last_key, table, end - start))
             tables.append(last_slots)
             offset, blocks = offset + len(last_slots), blocks + len(last_slots) // groups
-    tiles = np.array(sorted(each for each in spans if each[1]), np.int32)  # with their chunk's length last
+    tiles = np.array([each for each in spans if each[1]], np.int32)  # with their chunk's length last
     decodes, prefills = tiles[tiles[:, 4] == 1, :4], cut_tiles(tiles[tiles[:, 4] > 1, :4], causal=False)
     inputs[MEDIA_PICKS.name][0] = np.where(tiles[:, 3] == nothing, -1, 0).repeat(tiles[:, 1])
     described = np.array([len(decodes), len(prefills)], np.int32), np.ascontiguousarray(decodes), prefills

@@ -45,8 +45,8 @@ class Loaded(Message):
 class Stepped(Message):
     number: int
     tokens: np.ndarray
-    scores: Sequence[np.ndarray]  # from rank 0 alone, like the next
-    prompt_scores: Sequence[np.ndarray]
+    scores: np.ndarray | None  # from rank 0 alone, like the next
+    prompt_scores: np.ndarray | None
 
 
 class Broken(Message):

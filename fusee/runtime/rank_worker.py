@@ -91,7 +91,7 @@ class Worker:
             tokens, *scores = wait()
             if self._shared and self._shared[peers.PEER_STATE.name][peers.FAULT.value].item():
                 raise EngineError("It waited in vain for another rank's GPU. Try --disable-custom-all-reduce.")
-            self._line.send(Stepped(number, tokens, *(((), ()) if self._rank else scores)))
+            self._line.send(Stepped(number, tokens, *((None, None) if self._rank else scores)))
             self._unwaited.release()
         except Exception as error:
             _report(self._line, error)

@@ -6,12 +6,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from fusee.kernels.score import SCORED_TOKENS, Score
 from fusee.kernels.step_inputs import LAST_SAMPLED, sample_masks, shaping_state
-from fusee.kernels.values import ANY
+from fusee.kernels.values import ANY, SAMPLES, Step, Value
 from fusee.program.program import Program
+from fusee.program.reference_executor import Outcome
 from fusee.runtime.media_pages import MediaWork
 from fusee.runtime.page_tables import Capacity, Copies
-from fusee.runtime.scores import Scoring, score
+from fusee.runtime.scores import Scoring
 from fusee.runtime.shaping import Masks, RowEdit
 
 CACHE = "whole_cache"  # all storages as one tensor
@@ -20,8 +22,12 @@ COPIED_BYTES = 2**27
 
 class StepResult(NamedTuple):
     tokens: np.ndarray  # [samples]
-    scores: Sequence[np.ndarray] = ()  # as `score` gives them, if asked for
-    prompt_scores: Sequence[np.ndarray] = ()
+    scores: np.ndarray | None = None  # as `Score` gives them, if asked for
+    prompt_scores: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, tokens: torch.Tensor, scored: Sequence[torch.Tensor | None]) -> "StepResult":
+        return cls(tokens.numpy(), *(each if each is None else each.numpy() for each in scored))
 
 
 class Runner(Protocol):
@@ -86,23 +92,22 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def score_step(
-    scoring: Scoring | None,
-    tokens: torch.Tensor,
-    logits: torch.Tensor,
-    logits_of: Callable[[torch.Tensor], torch.Tensor],
-    most_rows: int,
-) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """The samples' scores, and the prompts'. `logits_of` runs the tail again, on at most `most_rows` other rows."""
-    if scoring is None:
-        return (), ()
-    scores = score(tokens, logits, scoring.top, scoring) if scoring.top >= 0 else ()
+    scoring: Scoring, outcome: Outcome, most_rows: int, run: Callable[[Score, Step], torch.Tensor]
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The samples' scores, and the prompts'. For those the tail runs again, on at most `most_rows` rows at a time."""
+
+    def score(tokens: torch.Tensor, logits: torch.Tensor, top: int) -> torch.Tensor:
+        source = Value("scored_logits", (1, SAMPLES, logits.shape[1]), torch.float32)
+        step = Step({SCORED_TOKENS.name: tokens, source.name: logits[None]}, {SAMPLES: len(tokens)})
+        return run(Score(source, top, scoring.token_limit, scoring.normalize), step)
+
+    scores = score(outcome.tokens, outcome.logits, scoring.top) if scoring.top >= 0 else None
     if not len(scoring.prompt_rows):
-        return scores, ()
+        return scores, None
     rows, targets = (
-        upload(each, tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)
+        upload(each, outcome.tokens.device).split(most_rows) for each in (scoring.prompt_rows, scoring.prompt_targets)
     )
-    parts = [
-        score(following, logits_of(some), scoring.prompt_top, scoring)
-        for some, following in zip(rows, targets, strict=True)
-    ]
-    return scores, [torch.cat(each) for each in zip(*parts, strict=True)]
+    pairs = zip(rows, targets, strict=True)
+    return scores, torch.cat(
+        [score(following, outcome.logits_of(some), scoring.prompt_top) for some, following in pairs]
+    )

@@ -1,15 +1,12 @@
 """Log-probabilities, for the steps in which a request asks for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fusee.runtime.request import Request, Scores
 from fusee.runtime.scheduler import Batch, Scheduler
-
-BLOCK = 128  # tokens
 
 
 class Scoring(NamedTuple):
@@ -41,28 +38,7 @@ def plan_scoring(scheduler: Scheduler, batch: Batch, normalize: bool, token_limi
     return Scoring(normalize, token_limit, top, prompt_top, next(joined), next(joined), spans)
 
 
-def score(tokens: torch.Tensor, logits: torch.Tensor, top: int, scoring: Scoring) -> tuple[torch.Tensor, ...]:
-    """Token ids and their values [rows, 1 + top], the given token first; and its rank [rows]."""
-    values = logits.log_softmax(-1) if scoring.normalize else logits
-    given = tokens.clamp(min=0).long()[:, None]
-    ids = torch.cat((given, _likeliest(values[:, : max(scoring.token_limit, top)], top)), -1)  # not the padding
-    last = values.shape[1] - 1  # an image's token may lie past it
-    chosen = values.gather(-1, ids.clamp(max=last)).masked_fill_(ids > last, -torch.inf)
-    return ids, chosen, 1 + (values[:, : scoring.token_limit] > chosen[:, :1]).sum(-1, dtype=torch.int32)
-
-
-def _likeliest(values: torch.Tensor, top: int) -> torch.Tensor:
-    """They lie in the blocks with the greatest maxima, or in the rest of the row. That saves most of a full search."""
-    whole = values.shape[1] // BLOCK * BLOCK
-    if not 0 < top * BLOCK * 4 < whole:
-        return values.topk(top).indices
-    best = values[:, :whole].unflatten(1, (-1, BLOCK)).amax(2).topk(top, sorted=False).indices
-    columns = torch.arange(values.shape[1], device=values.device)
-    among = torch.cat((columns[:whole].view(-1, BLOCK)[best].flatten(1), columns[whole:].expand(len(best), -1)), 1)
-    return among.gather(1, values.gather(1, among).topk(top).indices)
-
-
-def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarray]) -> None:
+def record_scores(scheduler: Scheduler, batch: Batch, scores: np.ndarray) -> None:
     samples, seats = scheduler.current(batch)
     tops = scheduler.logprobs[seats]
     for top in set(tops.tolist()) - {-1}:
@@ -70,7 +46,7 @@ def record_scores(scheduler: Scheduler, batch: Batch, scores: Sequence[np.ndarra
             scheduler.running[seat].scores.append(row)
 
 
-def record_prompt_scores(scoring: Scoring, scores: Sequence[np.ndarray]) -> None:
+def record_prompt_scores(scoring: Scoring, scores: np.ndarray) -> None:
     """After a preemption a request's first positions come again, and are skipped."""
     row = 0
     for request, start, count in scoring.prompt_spans:
@@ -79,7 +55,7 @@ def record_prompt_scores(scoring: Scoring, scores: Sequence[np.ndarray]) -> None
         row += count
 
 
-def _rows(scores: Sequence[np.ndarray], rows: np.ndarray, top: int) -> Iterator[Scores]:
+def _rows(scores: np.ndarray, rows: np.ndarray, top: int) -> Iterator[Scores]:
     """Copies, which hold neither the device's buffer nor the columns that only other requests asked for."""
-    tokens, values, ranks = scores
-    return map(Scores, tokens[rows, : top + 1], values[rows, : top + 1], ranks[rows].tolist())
+    own = scores[rows, : 3 + 2 * top]
+    return map(Scores, own[:, 1::2], own[:, 2::2].view(np.float32), own[:, 0].tolist())

@@ -21,6 +21,7 @@ def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str
         row_seats = seats.repeat(counts)
         positions = np.arange(row_ends[-1], dtype=np.int32) + (ends - row_ends).repeat(counts)
         decode_tiles, prefill_tiles = tiles[counts == 1], cut_tiles(tiles[counts > 1])
+    decode_tiles = decode_tiles[(-decode_tiles[:, 2]).argsort(kind="stable")]  # or a long one could start last
     pages, offsets = np.divmod(positions, page_size)
     slots = tables[row_seats, pages] * page_size + offsets[:, None]  # [rows, groups]
     sampled = seats[sampling]
@@ -37,6 +38,7 @@ def build_step(scheduler: Scheduler, batch: Batch, token_limit: int) -> dict[str
         fields.TEMPERATURES.name: scheduler.temperatures[sampled],
         fields.NOISE_KEYS.name: _noise_keys(scheduler.seeds[sampled], ends[sampling]),
         fields.SHAPING.name: scheduler.shaping[sampled],
+        fields.SCORES_PROMPTS.name: np.array([scheduler.scores_prompt[seats].any()], np.int32),
         fields.TOKEN_LIMIT.name: np.array([token_limit], np.int32),
     }
 

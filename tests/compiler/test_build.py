@@ -62,7 +62,7 @@ def build_all(target, folder):
     ):
         plan = plan_program(program, target)
         bodies = [body for bucket, body in plan.bodies.items() if not rows or bucket.tokens in rows]
-        for kernel, built in compile_kernels(itertools.chain(*bodies, plan.tails[1]), target).items():
+        for kernel, built in compile_kernels(itertools.chain(*bodies, plan.tails[1], plan.scoring), target).items():
             assert fits(built, target) and built.kernel.startswith(b"\x7fELF")
             if target.backend == "cuda":  # the launcher passes exactly these
                 parameters = built.asm["ptx"].partition(".entry")[2].partition("{")[0].count(".param")

@@ -1,9 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 from fusee.kernels import step_inputs as fields
 from fusee.kernels.attention import Attention
+from fusee.kernels.instructions import LONG
 from fusee.kernels.kv_cache import PAGE_SIZE, LayerCache, PageForm
 from fusee.kernels.values import TOKENS, Value
 from tests.support.operations import DTYPES, TOLERANCES, Case, assert_close
@@ -102,6 +105,16 @@ def test_kernels_and_reference_equal_dense_attention(spans, heads, key_heads, he
             case.given(value, np.zeros((1, 4)))
     actual = case.by_kernels(operation.plan(output, case.bucket), output)
     assert_close(actual["output"], dense, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("spans", [[(2100, 1)], [(5, 1), (700, 1), (130, 1)]])
+def test_the_tiles_for_long_contexts_are_merged_by_a_further_launch(spans, dtype):
+    case, operation, dense = paged_case(spans, 6, 2, 24, None, dtype)
+    output = Value("output", operation.queries.shape, dtype)
+    instructions = operation.plan(output, dataclasses.replace(case.bucket, decode_only=True, contexts=LONG))
+    assert instructions[-1].kernel.function.endswith("merge_attention")
+    assert_close(case.by_kernels(instructions, output)["output"], dense, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -13,7 +13,7 @@ from fusee.kernels.expression import VALUE, Expression, leaf
 from fusee.kernels.instructions import Bucket
 from fusee.kernels.splits import Split
 from fusee.kernels.values import TOKENS, Value
-from fusee.program.plan_executor import as_bytes, bind
+from fusee.program.binding import as_bytes, bind
 from tests.support.interpreter import SMALL_CARD, interpret
 from tests.support.operations import DTYPES, GPU, TOLERANCES, assert_close
 

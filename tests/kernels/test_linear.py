@@ -6,7 +6,7 @@ from fusee.kernels.epilogue import Epilogue
 from fusee.kernels.expression import SECOND_VALUE, VALUE, Expression, leaf
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
-from fusee.kernels.linear_tiles import MatrixTile, VectorTile
+from fusee.kernels.linear_tiles import MatrixTile, SlicedTile, VectorTile
 from fusee.kernels.packed import Packing, pack_groups, pack_words, unpack
 from fusee.kernels.rotary import Angles
 from fusee.kernels.rowwise import Rowwise
@@ -17,8 +17,10 @@ from tests.support.operations import DTYPES, TOLERANCES, Case, assert_close
 DEPTH = 200
 TILES = {
     "vector": (3, VectorTile(columns=16, depth=256, warps=4)),
+    "sliced": (7, SlicedTile(rows=8, columns=16, depth=256, warps=4, fused=True)),
+    "sliced in stretches": (3, SlicedTile(rows=4, columns=8, depth=64, warps=2, fused=False)),
     "matrix": (21, MatrixTile(16, 64, 64, splits=1, stages=2, warps=4, transposed=False, prefetch=0)),
-    "split": (19, MatrixTile(32, 64, 32, splits=4, stages=3, warps=4, transposed=True, prefetch=64)),
+    "split": (19, MatrixTile(32, 64, 32, splits=4, stages=3, warps=4, transposed=True, prefetch=64, early=True)),
     "blas": (7, None),
 }
 
@@ -123,6 +125,19 @@ def test_the_rules_packed_vector_tiles(form, group, reorders, depth, dtype):
     """Triton lays threads out by shape and dtype, which the interpreter cannot show."""
     case = Case({TOKENS: 1})
     case.check(*packed_product(case, form(case, dtype, depth), group, reorders, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 8])
+@pytest.mark.parametrize("depth", [24, 200, 896, 2048, 4864])
+@pytest.mark.parametrize("form", [residual, queries_keys_values])
+def test_the_rules_sliced_tiles(form, depth, rows):
+    case, dtype = Case({TOKENS: rows}), torch.bfloat16
+    prologue, columns, epilogue, width = form(case, dtype, depth)
+    operation = Linear(prologue, case.random("weight", (columns, depth), dtype, scale=depth**-0.5), epilogue)
+    output = Value("output", (1, TOKENS, width), dtype)
+    assert isinstance(operation.choice(output, case.bucket).tile(case.bucket), SlicedTile)
+    case.check(operation, output)
 
 
 def test_a_prologue_that_is_not_finite_at_zero_is_cleared_past_the_width():

@@ -12,6 +12,7 @@ from fusee.compiler.plan import plan_program
 from fusee.kernels.instructions import Target
 from fusee.kernels.step_inputs import SAMPLE_ROWS
 from fusee.kernels.values import Value
+from fusee.program.binding import uncaptured
 from fusee.program.plan_executor import PlanExecutor
 from fusee.program.reference_executor import Outcome
 from fusee.runtime.cpu_runner import CPU, CpuRunner
@@ -35,8 +36,8 @@ def interpret(launch, memory):
             return memory[argument.name].view(argument.dtype)
         return tuple(map(bind, argument)) if isinstance(argument, tuple) else argument
 
-    function, constants = pkgutil.resolve_name(launch.kernel.function), triton_constants(launch.kernel)
-    return lambda: function[launch.grid](*bind(launch.arguments), **constants)
+    function = pkgutil.resolve_name(launch.kernel.function)
+    return lambda: function[launch.grid](*bind(launch.arguments), **triton_constants(launch.kernel))
 
 
 class InterpretedPlan:
@@ -44,27 +45,16 @@ class InterpretedPlan:
 
     def __init__(self, program, tensors):
         self.executor = PlanExecutor(program, plan_program(program, SMALL_CARD), interpret, CPU)
-        self.executor.attach(tensors)
+        self.executor.prepare(tensors, uncaptured)
 
     def run_body(self, inputs):
-        (body, *tails), _ = self.executor.pack(inputs, self.executor.inputs.numpy())
-        self.run_bucket(body)
-        return tails, inputs[SAMPLE_ROWS.name].size
+        self.executor.run_body(inputs, [torch.empty_like(self.executor.inputs) for _ in range(2)])
+        return inputs[SAMPLE_ROWS.name].size
 
-    def run_tail(self, begun):
-        tails, samples = begun
-        for tail in tails:
-            self.run_bucket(tail)
-        return Outcome(self.executor.sampled[:samples].clone(), self.executor.logits[:samples].clone(), self.logits_of)
-
-    def logits_of(self, rows):
-        self.run_bucket(self.executor.aim_tail(rows))
-        return self.executor.logits[: len(rows)]
-
-    def run_bucket(self, bucket):
-        for piece in self.executor.pieces(bucket):
-            for action in piece.actions:
-                action()
+    def run_tail(self, samples):
+        executor = self.executor
+        executor.run_tail(samples)
+        return Outcome(executor.sampled[:samples].clone(), executor.logits[:samples].clone(), executor.logits_of)
 
 
 class InterpretedCard(contextlib.nullcontext):

@@ -5,7 +5,7 @@ import torch
 from fusee.compiler.build import build_kernels
 from fusee.kernels.instructions import SCRATCH, Bucket
 from fusee.kernels.values import Step, Value, values_in
-from fusee.program.plan_executor import as_bytes, bind
+from fusee.program.binding import as_bytes, bind
 from fusee.program.targets import find_target
 from tests.support.interpreter import SMALL_CARD, interpret
 

@@ -11,8 +11,8 @@ from fusee.compiler.plan import plan_program
 from fusee.compiler.printing import instruction_name, show, show_graph, show_type
 from fusee.kernels.instructions import Instruction, Kernel, Launch
 from fusee.kernels.values import SAMPLES, TOKENS, values_in
+from fusee.program.binding import stretches
 from fusee.program.job import Job
-from fusee.program.plan_executor import stretches
 from fusee.program.program import Plan
 
 LISTING = "dump_files.txt"
