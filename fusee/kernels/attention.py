@@ -110,6 +110,8 @@ class Attention(NamedTuple):
         # Looking a page up takes stages of its own, so five keep three tiles of keys and values in flight.
         is_deep = target.backend == "cuda" and head_bytes <= 256 and self.cache.dtype.itemsize == 2
         is_deep &= (2 * 3 * 64 + lanes) * head_bytes < 0.9 * target.shared_bytes
+        if long and is_deep and head_bytes <= 128:
+            return AttentionTile(lanes, 64, 1, 2, shortest_split=64, prefetch=64, crowd=8)
         if long and is_deep:
             return AttentionTile(lanes, 64, 2, 3, shortest_split=64, prefetch=128, crowd=4)
         if not decodes and is_deep:

@@ -77,17 +77,25 @@ def packed_tiles(
         return tuple(
             VectorTile(width, stretch, stretch // SHORTEST_STRETCH.value) for width in dict.fromkeys((best, 4, 8, 16))
         )
-    if rows > 256 or dtype.itemsize > 2:
+    if rows > 512 or dtype.itemsize > 2:
         return (None,)
+    if rows > 256:  # each weight is unpacked twice at most, which for a large one beats a dense copy's trip to memory
+        if columns * depth <= 2**25 or _stages_that_fit(256, 32, 128, target) < 3:
+            return (None,)
+        splits = max(min(target.multiprocessors // (2 * blocks(columns, 128)), 4), 1)
+        return MatrixTile(256, 128, 128, splits, 3, 8, True, 1024), None
     # Unpacking keeps a program busy, so it takes several on each multiprocessor to keep up with the memory.
-    height = min(max(power_of_two(rows), 16), 128)
+    height = min(max(power_of_two(rows), 8 if target.backend == "cuda" else 16), 128)
     programs = target.multiprocessors * (5 if height <= 32 else 128 // height)
     splits = max(min(blocks(programs, blocks(rows, height) * blocks(columns, 64)), depth // 512), 1)
     stages = min(3, _stages_that_fit(height, 32, 128, target))
-    tile = MatrixTile(height, 64, 128, splits, stages, 4, True, 1024)
-    deeper = replace(tile, depth=256, splits=blocks(2 * splits, 3))
+    tile = MatrixTile(height, 64, 128, splits, stages, 4, True, 1024, early=height <= 32)
+    deeper = replace(tile, depth=256, splits=blocks(2 * splits, 3) * (2 if height == 8 and columns <= depth else 1))
     neighbours = replace(tile, splits=2 * splits), replace(tile, splits=blocks(splits, 2)), replace(tile, stages=5)
-    return tuple(dict.fromkeys((deeper if height == 16 and depth >= 1024 else tile, tile, deeper, *neighbours)))
+    chosen = deeper if height <= 16 and depth >= 1024 else tile
+    if rows > 128 and splits == 1 and _stages_that_fit(128, 64, 128, target) >= 4:
+        chosen = replace(tile, columns=128, stages=4, warps=8)
+    return tuple(dict.fromkeys((chosen, tile, deeper, *neighbours)))
 
 
 def expert_vector_tile(depth: int, is_second: bool) -> VectorTile:
@@ -151,7 +159,8 @@ def _narrow_tile(rows: int, columns: int, depth: int, target: Target) -> MatrixT
     tiles = blocks(rows, height) * blocks(columns, width)
     splits = max(1, min(places // tiles, depth // (512 if transposed else 1024), 4))
     stages = min(5 if tiles <= places else 3, _stages_that_fit(height, width, 128, target))
-    return MatrixTile(height, width, 128, splits, stages, 4, transposed, 512 if tiles <= 2 * places else 256)
+    prefetch = 512 if tiles <= 2 * places else 256
+    return MatrixTile(height, width, 128, splits, stages, 4, transposed, prefetch, early=True)
 
 
 def _wide_tile(width: int, target: Target) -> MatrixTile:

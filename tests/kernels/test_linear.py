@@ -91,6 +91,7 @@ PACKED_TILES = {
     "stretches": (1, VectorTile(columns=4, depth=1024, warps=1)),
     "matrix": (21, MatrixTile(32, 64, 128, splits=1, stages=2, warps=4, transposed=True, prefetch=256)),
     "split": (9, MatrixTile(16, 64, 256, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
+    "idle split": (7, MatrixTile(8, 64, 256, splits=3, stages=3, warps=4, transposed=True, prefetch=1024, early=True)),
     "blas": (7, None),
 }
 
@@ -105,7 +106,7 @@ PACKED_TILES = {
         (name, dtype)
         for name in PACKED_TILES
         for dtype in DTYPES
-        if dtype.itemsize == 2 or name not in ("matrix", "split")
+        if dtype.itemsize == 2 or not isinstance(PACKED_TILES[name][1], MatrixTile)
     ],
 )
 def test_each_kernel_reads_packed_weights(form, group, reorders, tile_name, dtype):
@@ -125,6 +126,15 @@ def test_the_rules_packed_vector_tiles(form, group, reorders, depth, dtype):
     """Triton lays threads out by shape and dtype, which the interpreter cannot show."""
     case = Case({TOKENS: 1})
     case.check(*packed_product(case, form(case, dtype, depth), group, reorders, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [7, 200, 500])
+@pytest.mark.parametrize(("columns", "depth"), [(8600, 4096), (2100, 16384)])
+def test_the_rules_tiles_for_large_packed_weights(columns, depth, rows):
+    case, dtype = Case({TOKENS: rows}), torch.float16
+    form = Rowwise(case.random("source", (1, TOKENS, depth), dtype)), columns, Epilogue(), columns
+    case.check(*packed_product(case, form, 128, False, dtype))
 
 
 @pytest.mark.gpu
