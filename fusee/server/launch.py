@@ -70,9 +70,13 @@ def _engine(settings: Settings, line: socket.socket, parent: int, inherited: lis
 def _bind(options: ServerOptions) -> socket.socket:
     """It listens only once the engine is ready, but a port that is taken is reported now."""
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    address = options.host.strip("[]"), options.port
     try:
-        listener.bind((options.host.strip("[]"), options.port))
+        try:
+            listener.bind(address)  # had a free port been bound with SO_REUSEADDR, Linux would let others join it
+        except OSError:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # closed connections may linger on it
+            listener.bind(address)
     except (OSError, TypeError) as error:
         raise SettingsError(f"Cannot listen on {options.host!r}, port {options.port}: {error}") from error
     # While this is set and nobody listens, a second server could bind too. It is set again just before listening.

@@ -91,6 +91,12 @@ def test_a_port_that_is_taken_is_reported_before_the_model_loads(capsys):
     assert "already in use" in capsys.readouterr().err
 
 
-def test_a_server_that_is_still_starting_holds_its_port():
-    with _bind(ServerOptions(["a"], port=0)) as first, pytest.raises(SettingsError, match="already in use"):
-        _bind(ServerOptions(["a"], port=first.getsockname()[1]))
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_server_that_is_still_starting_holds_its_port(restarted):
+    with socket.create_server(("127.0.0.1", 0)) as earlier:
+        options = ServerOptions(["a"], port=earlier.getsockname()[1])
+        if restarted:  # the side that closes first lingers
+            with socket.create_connection(earlier.getsockname()):
+                earlier.accept()[0].close()
+    with _bind(options), pytest.raises(SettingsError, match="already in use"):
+        _bind(options)
