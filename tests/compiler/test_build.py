@@ -35,7 +35,8 @@ def test_every_kernel_builds_within_the_shared_memory(target):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     result = subprocess.run([sys.executable, "-m", __name__, target], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.split()) == launched_functions()
+    unused = {"merge_attention"} if target == "gfx942" else set()  # only NVIDIA's tiles cut a context so finely
+    assert set(result.stdout.split()) == launched_functions() - unused
 
 
 def launched_functions():
