@@ -1,5 +1,6 @@
 """The accuracy check: fusee's logits against those of transformers, on the tokens that fusee generated."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,8 +65,10 @@ def fix_rope_length(model: Any, length: int) -> Any:
 @torch.no_grad()
 def reference_logits(model: Any, run: Run, cache: Any = None) -> torch.Tensor:
     rows, cache = [], DynamicCache() if cache is None else cache
+    # transformers has renamed it, and a model ignores a name that it does not know.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for chunk in torch.tensor([run.tokens[:-1]], device=model.device).split(CHUNK, 1):
-        logits = model(chunk, past_key_values=cache, use_cache=True, logits_to_keep=len(run.logits)).logits
+        logits = model(chunk, use_cache=True, logits_to_keep=len(run.logits), **{name: cache}).logits
         rows.append(logits[0, -len(run.logits) :])
     return torch.cat(rows)[-len(run.logits) :].float().cpu()
 
