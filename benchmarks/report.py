@@ -20,9 +20,9 @@ HEADLINE = {
     "decode_b64": "64 requests",
     "http_c256": "256 HTTP\nclients",
     "top_p_logprobs_b64": "Top-p and\nlogprobs",
-    "json_b128": "JSON schema",
-    "shared_prefix": "Shared prefix",
-    "prefill_512": "Prefill of 512",
+    "json_b128": "JSON\nschema",
+    "shared_prefix": "Shared\nprefix",
+    "prefill_512": "Prefill of\n512",
     "prefill_30k": "Prefill of\n30,000",
 }
 # Requests, the tokens that they have in common, each one's own prompt, and its output.
