@@ -62,13 +62,17 @@ def fix_rope_length(model: Any, length: int) -> Any:
     return model
 
 
+def using_cache(model: Any, cache: Any) -> dict[str, Any]:
+    """Options for a call. transformers has renamed the cache's, and a model ignores a name that it does not know."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
+
+
 @torch.no_grad()
 def reference_logits(model: Any, run: Run, cache: Any = None) -> torch.Tensor:
     rows, cache = [], DynamicCache() if cache is None else cache
-    # transformers has renamed it, and a model ignores a name that it does not know.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for chunk in torch.tensor([run.tokens[:-1]], device=model.device).split(CHUNK, 1):
-        logits = model(chunk, use_cache=True, logits_to_keep=len(run.logits), **{name: cache}).logits
+        logits = model(chunk, logits_to_keep=len(run.logits), **using_cache(model, cache)).logits
         rows.append(logits[0, -len(run.logits) :])
     return torch.cat(rows)[-len(run.logits) :].float().cpu()
 

@@ -6,6 +6,7 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor
 
+from fusee.accuracy import using_cache
 from tests.support.accuracy import DEVICE, Reference
 from tests.support.checkpoints import BEGIN, END, TINY, byte_tokenizer, randomize
 
@@ -127,17 +128,17 @@ class MediaReference(Reference):
         (inputs,) = [each for each in self._inputs if each["input_ids"][0].tolist() == prompt]
         inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
         seen = inputs.get("cross_attention_mask")
-        start, cache = 0, None
+        start, cached = 0, using_cache(model, transformers.DynamicCache())
         while PLACEHOLDER not in prompt[start : start + 2049] and len(prompt) > start + 2049:  # to bound the memory
-            cache = model(inputs["input_ids"][:, start : start + 2048], past_key_values=cache).past_key_values
+            model(inputs["input_ids"][:, start : start + 2048], **cached)
             start += 2048
         inputs["input_ids"] = inputs["input_ids"][:, start:]
-        result = model(**inputs, past_key_values=cache, use_cache=True)
+        result = model(**inputs, **cached)
         rows = [result.logits[0, -1]]
         for token in tokens[len(prompt) :]:  # one by one, since a generated placeholder is only text
             seen = None if seen is None else torch.cat((seen, seen[:, -1:]), 1)
             more = {} if seen is None else {"cross_attention_mask": seen}
-            result = model(torch.tensor([[token]], device=DEVICE), past_key_values=result.past_key_values, **more)
+            result = model(torch.tensor([[token]], device=DEVICE), **cached, **more)
             rows.append(result.logits[0, -1])
         return torch.stack(rows).float().cpu()
 
