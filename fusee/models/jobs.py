@@ -13,18 +13,10 @@ from fusee.models.quantization import check_method
 from fusee.program.job import STORED_DTYPES, Job
 
 MOST_STEP_TOKENS = 65536  # keeps grids and 32-bit offsets in range; a longer prompt just takes more steps
-# Fine-tunes differ in these. The compiler never sees them, so they cannot change a program.
+# Fine-tunes differ in these. The compiler sees only their defaults, so none may be a number that models compute with,
+# as some do with initializer_range.
 IRRELEVANT_FIELDS = frozenset(
-    {
-        "_name_or_path",
-        "bos_token_id",
-        "dtype",
-        "eos_token_id",
-        "initializer_range",
-        "torch_dtype",
-        "transformers_version",
-        "use_cache",
-    }
+    {"_name_or_path", "bos_token_id", "dtype", "eos_token_id", "torch_dtype", "transformers_version", "use_cache"}
 )
 
 

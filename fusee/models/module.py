@@ -104,6 +104,8 @@ def _refuse_recurrence(config: Any) -> None:
     is_stateful = getattr(MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), "_is_stateful", False)
     if RECURRENT_LAYERS.intersection(kinds) if kinds else is_stateful:
         raise UnsupportedModelError("This model has state-space or recurrent layers, and fusee keeps no such state.")
+    if getattr(config, "recurrent_kv_cache_mode", "per_loop") != "per_loop":  # a trace has no cache to show it
+        raise UnsupportedModelError("This model's loops share one KV cache, and fusee keeps one for each loop.")
 
 
 def _length(config: Any, wanted: int | None) -> int:

@@ -67,11 +67,19 @@ def test_the_same_operators_run_along_other_axes(tmp_path, monkeypatch, empty_ca
         Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([30, 5]), 3))
 
 
+def test_a_model_may_compute_with_its_initializer_range(tmp_path, monkeypatch, empty_cache):
+    plain = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: plain(self, x) / self.config.initializer_range)
+    with open_for_logits(write_checkpoint(tmp_path, "llama", initializer_range=0.5), dtype="float32") as llm:
+        Reference(tmp_path).check_fp32(greedy_run(llm, random_prompts([30]), 3))
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
         ("gpt_oss", dict(head_dim=16, num_local_experts=4), "experts have biases"),
         ("mamba", {}, "state-space"),
+        ("llama", dict(recurrent_kv_cache_mode="last_loop"), "loops share one KV cache"),
         ("bloom", dict(max_position_embeddings=None), "ALiBi"),
         ("deepseek_v3", dict(num_key_value_heads=6, q_lora_rank=8, kv_lora_rank=8), "latent attention"),
         ("llama", dict(is_causal=False), "neither causal nor a sliding window"),

@@ -25,6 +25,7 @@ SIZES = {
     **dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), LENGTH),
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 301),
     **dict.fromkeys(("sliding_window", "attention_chunk_size"), WINDOW),
+    **dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1, initializer_range=0.5),
     **dict(first_k_dense_replace=1, topk_group=1, num_kv_shared_layers=0, is_decoder=True),
     **dict(bos_token_id=BEGIN, eos_token_id=END, pad_token_id=0, image_token_index=300, n_shared_experts=1),
 }
