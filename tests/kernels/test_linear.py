@@ -6,12 +6,13 @@ from fusee.kernels.epilogue import Epilogue
 from fusee.kernels.expression import SECOND_VALUE, VALUE, Expression, leaf
 from fusee.kernels.kv_cache import LayerCache, PageForm
 from fusee.kernels.linear import Linear
-from fusee.kernels.linear_tiles import MatrixTile, SlicedTile, VectorTile
+from fusee.kernels.linear_tiles import MatrixTile, SlicedTile, VectorTile, packed_tiles
 from fusee.kernels.packed import Packing, pack_groups, pack_words, unpack
 from fusee.kernels.rotary import Angles
 from fusee.kernels.rowwise import Rowwise
 from fusee.kernels.step_inputs import POSITIONS
 from fusee.kernels.values import TOKENS, Value
+from fusee.program.targets import named_target
 from tests.support.operations import DTYPES, TOLERANCES, Case, assert_close
 
 DEPTH = 200
@@ -147,6 +148,16 @@ def test_the_sliced_candidates(form, depth, rows):
     operation = Linear(prologue, case.random("weight", (columns, depth), dtype, scale=depth**-0.5), epilogue)
     output = Value("output", (1, TOKENS, width), dtype)
     (tile,) = [each for each in operation.choice(output, case.bucket).tiles if isinstance(each, SlicedTile)]
+    case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(200, (37888, 3584)), (500, (37888, 3584)), (500, (3584, 18944))])
+def test_the_h100s_tall_packed_tiles_on_a_small_weight(rows, shape):
+    case, dtype = Case({TOKENS: rows}), torch.float16
+    tile = packed_tiles(rows, *shape, False, dtype, named_target("sm_90"))[0]
+    assert tile.columns == 128
+    form = Rowwise(case.random("source", (1, TOKENS, 512), dtype)), 136, Epilogue(), 136
+    operation, output = packed_product(case, form, 128, False, dtype)
     case.check(operation, output, operation.plan_with(tile, output, case.bucket))
 
 
