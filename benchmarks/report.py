@@ -1,4 +1,4 @@
-"""Make the tables of docs/performance.md and the README's plot from the JSON lines of `fusee bench`, for both engines.
+"""Make tables and a plot of speed from the JSON lines of `fusee bench`, for both engines.
 
 python benchmarks/report.py figures.jsonl docs/speed.png
 """
