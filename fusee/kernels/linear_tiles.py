@@ -85,12 +85,12 @@ def packed_tiles(
         splits = max(min(target.multiprocessors // (2 * blocks(columns, 128)), 4), 1)
         return MatrixTile(256, 128, 128, splits, 3, 8, True, 1024), None
     # Unpacking keeps a program busy, so it takes several on each multiprocessor to keep up with the memory.
-    height = min(max(power_of_two(rows), 16), 128)
+    height = min(max(power_of_two(rows), 8 if target.backend == "cuda" else 16), 128)
     programs = target.multiprocessors * (5 if height <= 32 else 128 // height)
     splits = max(min(blocks(programs, blocks(rows, height) * blocks(columns, 64)), depth // 512), 1)
     stages = min(3, _stages_that_fit(height, 32, 128, target))
     tile = MatrixTile(height, 64, 128, splits, stages, 4, True, 1024, early=height <= 32)
-    deeper = replace(tile, depth=256, splits=blocks(2 * splits, 3))
+    deeper = replace(tile, depth=256, splits=blocks(2 * splits, 3) * (2 if height == 8 and columns <= depth else 1))
     neighbours = replace(tile, splits=2 * splits), replace(tile, splits=blocks(splits, 2)), replace(tile, stages=5)
     chosen = deeper if height <= 16 and depth >= 1024 else tile
     if rows > 128 and splits == 1 and _stages_that_fit(128, 64, 128, target) >= 4:
@@ -116,10 +116,13 @@ def grouped_tile(rows: int, columns: int, dtype: torch.dtype, target: Target) ->
 
 def _choose_tile(rows: int, columns: int, depth: int, paired: bool, dtype: torch.dtype, target: Target) -> Tile:
     """BLAS wins with many rows. It also takes fp32, which tensor cores would round."""
-    if depth <= 32768 and (rows == 1 or (rows == 2 and columns * depth <= 2**25)):
+    is_small = columns * depth <= 2**25
+    if depth <= 32768 and (rows == 1 or (rows == 2 and is_small)):
         return _vector_tile(columns, depth)
     if dtype.itemsize > 2:
         return None
+    if rows <= 8 and is_small and min(columns, depth) <= 2048 and depth <= 16384:
+        return _sliced_tile(rows, columns, depth, target)
     if rows > (256 if depth <= 2048 else 128):
         # A shallow gated product would spend longer writing both halves and reading them back than BLAS saves.
         return _wide_tile(256, target) if paired and depth <= 2048 and columns >= 8192 else None

@@ -15,10 +15,7 @@ from torch.utils._pytree import tree_leaves
 import fusee.kernels
 from fusee.compiler.build import compile_kernels, fits
 from fusee.compiler.plan import plan_program
-from fusee.kernels.instructions import Bucket, Target
-from fusee.kernels.linear import Linear
-from fusee.kernels.linear_tiles import SlicedTile
-from fusee.kernels.values import TOKENS
+from fusee.kernels.instructions import Target
 from fusee.program.cubin_launcher import UNUSED_SCRATCH_POINTERS
 from fusee.program.targets import named_target
 from tests.support.checkpoints import write_checkpoint
@@ -51,18 +48,6 @@ def launched_functions():
     return {function.__name__ for function in functions if "start_next_launch" in function.__code__.co_names}
 
 
-def sliced_candidates(program, target):
-    """Only tuning picks these."""
-    bucket = Bucket(target, {TOKENS: 8}, program.max_sequences)
-    products = [(output, each) for output, each in program.body if isinstance(each, Linear)]
-    return [
-        each.plan_with(tile, output, bucket)
-        for output, each in products
-        for tile in each.choice(output, bucket).tiles
-        if isinstance(tile, SlicedTile)
-    ]
-
-
 def build_all(target, folder):
     quantized, _ = write_quantized(write_checkpoint(folder / "source", "qwen2", **SHAPES), folder, "awq", 128)
     for program, rows in (
@@ -78,7 +63,6 @@ def build_all(target, folder):
     ):
         plan = plan_program(program, target)
         bodies = [body for bucket, body in plan.bodies.items() if not rows or bucket.tokens in rows]
-        bodies += [] if rows else sliced_candidates(program, target)
         for kernel, built in compile_kernels(itertools.chain(*bodies, plan.tails[1], plan.scoring), target).items():
             assert fits(built, target) and built.kernel.startswith(b"\x7fELF")
             if target.backend == "cuda":  # the launcher passes exactly these

@@ -142,13 +142,13 @@ def test_the_rules_tiles_for_large_packed_weights(columns, depth, rows):
 @pytest.mark.parametrize("rows", [3, 8])
 @pytest.mark.parametrize("depth", [24, 200, 896, 2048, 4864])
 @pytest.mark.parametrize("form", [residual, queries_keys_values])
-def test_the_sliced_candidates(form, depth, rows):
+def test_the_rules_sliced_tiles(form, depth, rows):
     case, dtype = Case({TOKENS: rows}), torch.bfloat16
     prologue, columns, epilogue, width = form(case, dtype, depth)
     operation = Linear(prologue, case.random("weight", (columns, depth), dtype, scale=depth**-0.5), epilogue)
     output = Value("output", (1, TOKENS, width), dtype)
-    (tile,) = [each for each in operation.choice(output, case.bucket).tiles if isinstance(each, SlicedTile)]
-    case.check(operation, output, operation.plan_with(tile, output, case.bucket))
+    assert isinstance(operation.choice(output, case.bucket).tile(case.bucket), SlicedTile)
+    case.check(operation, output)
 
 
 @pytest.mark.parametrize(("rows", "shape"), [(200, (37888, 3584)), (500, (37888, 3584)), (500, (3584, 18944))])
