@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from fusee.inputs.media_items import HELD_BYTES
 from fusee.inputs.media_parts import Part, web_addresses
@@ -14,7 +14,7 @@ from fusee.runtime.request import Request
 
 MOST_THREADS = 8
 
-Read: TypeAlias = Callable[[], Prompt]
+type Read = Callable[[], Prompt]
 
 
 class Waiting(NamedTuple):

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from tqdm.auto import tqdm
 
@@ -27,8 +27,8 @@ from fusee.results import Choice, beam_output, request_output, watcher
 from fusee.sampling_params import BeamSearchParams, SamplingParams
 from fusee.startup import start
 
-Parameters: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-Progress: TypeAlias = bool | Callable[..., Any]
+type Parameters = SamplingParams | Sequence[SamplingParams] | None
+type Progress = bool | Callable[..., Any]
 
 
 class LLM:

@@ -35,6 +35,7 @@ def test_a_built_wheel_streams_the_answer_from_outside_the_checkout(tiny_llama, 
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site"]
+    options.append("--ignore-requires-python")  # the suite also runs beside a GPU, on Python 3.12
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     monkeypatch.chdir(tmp_path)
     line = [tmp_path / "site/bin/fusee", "generate", tiny_llama, "hi", "--max-tokens", "20", *SMALL]

@@ -11,13 +11,13 @@ import re
 import statistics
 import time
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import aiohttp
 
 from fusee.errors import EngineError
 
-Figures: TypeAlias = dict[str, tuple[float, str]]  # by workload: the value and its unit
+type Figures = dict[str, tuple[float, str]]  # by workload: the value and its unit
 
 SOME_TEXT = re.compile(rb'"text": ?"[^"]')
 

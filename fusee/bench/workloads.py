@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 COLOUR = {"enum": ["red", "green", "blue", "yellow", "purple"]}
 FIELDS = {
@@ -96,7 +96,7 @@ class Workloads:
 
 
 # name: (unit, timed repeats after one warm-up, workload)
-Suite: TypeAlias = Mapping[str, tuple[str, int, Callable[[Workloads], float]]]
+type Suite = Mapping[str, tuple[str, int, Callable[[Workloads], float]]]
 
 SUITE: Suite = {
     "decode_b1": ("tok/s", 3, lambda workloads: workloads.decode(1)),

@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from fusee.errors import CheckpointError
 from fusee.program.job import Job
 
-Key: TypeAlias = dict[str, Any]
+type Key = dict[str, Any]
 
 SOURCE = "fusee's source"
 # All that transformers may read for a tokenizer. It looks in config.json for the class and for known faults.

@@ -14,7 +14,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fusee.collector import collector_paused
 from fusee.errors import UnsupportedModelError
 from fusee.kernels.expression import Expression, to_triton
 from fusee.kernels.instructions import Instruction, Kernel, Launch, Target
@@ -45,8 +44,7 @@ def compile_kernels(instructions: Iterable[Instruction], target: Target) -> dict
     kernels = list(dict.fromkeys(each.kernel for each in instructions if isinstance(each, Launch)))
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # most of a build is outside Python's lock
     # Triton's own cache has no checksums and may be unwritable, so it gets a folder that lasts for this build.
-    # In Python 3.11, a collection can switch threads inside ast.parse, which then fails.
-    with tempfile.TemporaryDirectory(prefix="fusee-") as folder, triton.knobs.cache.scope(), collector_paused():
+    with tempfile.TemporaryDirectory(prefix="fusee-") as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
         try:
             largest_first = sorted(kernels, key=lambda kernel: -kernel.warps)  # those take the assembler longest

@@ -7,7 +7,7 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2.ext
 import jinja2.sandbox
@@ -17,7 +17,7 @@ from fusee.errors import RequestError, SettingsError, summary
 from fusee.inputs.media_parts import Part, media_part
 from fusee.inputs.tokenizer import Tokenizer
 
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+type Conversation = Sequence[Mapping[str, Any]]
 
 CUT = "\U0010fffdcut here "  # marks the end of a message to continue; its space shows whether the template trims
 PROBE = "a-message-to-try-the-template"

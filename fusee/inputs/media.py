@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
     key: bytes
 
 
-Prepare: TypeAlias = Callable[[object, Mapping[str, Any]], Prepared]  # from a source and mm_processor_kwargs
+type Prepare = Callable[[object, Mapping[str, Any]], Prepared]  # from a source and mm_processor_kwargs
 
 
 def prepared(tokens: Sequence[int], given: EncoderInput) -> Prepared:

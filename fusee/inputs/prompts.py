@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fusee.inputs.media import MediaReader, Prepare, as_list, shared
 from fusee.inputs.media_items import Item, MediaForm
 from fusee.inputs.tokenizer import Tokenizer
 
-PromptType: TypeAlias = str | Mapping[str, Any] | Sequence[int]
+type PromptType = str | Mapping[str, Any] | Sequence[int]
 
 FIELDS = "prompt", "prompt_token_ids", "cache_salt"
 MEDIA_FIELDS = "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"  # items are known by content, not by name

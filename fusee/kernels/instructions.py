@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -82,7 +82,7 @@ class Call(NamedTuple):
     capturable: bool = True
 
 
-Instruction: TypeAlias = Launch | Product | Call
+type Instruction = Launch | Product | Call
 
 
 class Operation(Protocol):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import torch
 
@@ -40,7 +39,7 @@ class MatrixTile:
     early: bool = False  # fetch the epilogue's operands before the product, which takes registers
 
 
-Tile: TypeAlias = VectorTile | SlicedTile | MatrixTile | None  # None leaves the product to the vendor's BLAS
+type Tile = VectorTile | SlicedTile | MatrixTile | None  # None leaves the product to the vendor's BLAS
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,8 +12,7 @@ TOKENS = "tokens"  # rows computed in a step, over all its requests
 SAMPLES = "samples"  # the rows among those that yield a token
 ANY = "any"  # whatever the runtime allocates
 
-Operand: TypeAlias = Any  # an FX node while passes run, a Value afterwards
-Result = TypeVar("Result")
+type Operand = Any  # an FX node while passes run, a Value afterwards
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Step:
     def __getitem__(self, value: Value) -> torch.Tensor:
         return self.tensors[value.name]
 
-    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+    def once[Result](self, key: Hashable, compute: Callable[[], Result]) -> Result:
         if key not in self.memo:
             self.memo[key] = compute()
         result: Result = self.memo[key]

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 from fusee.errors import CheckpointError, UnsupportedModelError
 from fusee.program.job import TensorHeader
-
-Entry = TypeVar("Entry")
 
 PARAMETERS, WEIGHTS = "params.json", "consolidated.safetensors"
 LONGEST = 128_000  # where params.json does not say, as in vLLM
@@ -75,7 +73,7 @@ def config_of(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def renamed(by_name: Mapping[str, Entry]) -> dict[str, Entry]:
+def renamed[Entry](by_name: Mapping[str, Entry]) -> dict[str, Entry]:
     decoder = "language_model." if any(name.startswith("vision_encoder.") for name in by_name) else ""
 
     def rename(name: str) -> str:

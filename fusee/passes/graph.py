@@ -1,7 +1,7 @@
 """Reading and editing the graph. A fused operation is a call of `fused` with the operation as its one argument."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,7 +9,6 @@ from torch import fx
 from fusee.kernels.values import Value
 from fusee.program.recipes import Recipe
 
-Kind = TypeVar("Kind")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -41,7 +40,7 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def operation_of(node: Any, kind: type[Kind]) -> Kind | None:
+def operation_of[Kind](node: Any, kind: type[Kind]) -> Kind | None:
     operation = node.args[0] if isinstance(node, fx.Node) and node.target is fused else None
     return operation if isinstance(operation, kind) else None
 
@@ -51,7 +50,7 @@ def calls(graph: fx.Graph, *targets: Any) -> Iterator[Any]:
     return (node for node in list(graph.nodes) if node.users and node.target in targets)
 
 
-def operations(graph: fx.Graph, kind: type[Kind]) -> Iterator[tuple[fx.Node, Kind]]:
+def operations[Kind](graph: fx.Graph, kind: type[Kind]) -> Iterator[tuple[fx.Node, Kind]]:
     return ((node, node.args[0]) for node in calls(graph, fused) if isinstance(node.args[0], kind))
 
 

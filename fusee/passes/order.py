@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 from torch import fx
 
@@ -24,7 +23,7 @@ from fusee.passes.simplify import simplify
 from fusee.passes.split_projections import split_projections
 from fusee.program.job import Job
 
-Pass: TypeAlias = Callable[..., int]
+type Pass = Callable[..., int]
 
 PASSES: tuple[Pass, ...] = (
     simplify,

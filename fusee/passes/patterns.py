@@ -5,7 +5,7 @@ In a pattern, a tuple is a call (target, *arguments), a list is a list, a string
 through, since fused operations compute in fp32.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,7 +13,7 @@ from torch import fx
 from fusee.passes.graph import is_float
 
 aten = torch.ops.aten
-Captures: TypeAlias = dict[str, Any]
+type Captures = dict[str, Any]
 
 CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default, aten._to_copy.default)
 RESHAPES = (aten.view.default, aten.reshape.default)

@@ -7,7 +7,7 @@ What fits no pattern here is computed whole on every rank.
 
 import dataclasses
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import fx
@@ -25,7 +25,7 @@ from fusee.passes.graph import add_weight, fused, insert, is_weight, operation_o
 from fusee.passes.patterns import CASTS, RESHAPES, aten
 from fusee.program.recipes import Concatenated, Paired, Places, Quantized, Share, Stored
 
-Region: TypeAlias = dict[fx.Node, tuple[int, Split]]  # for each node, the axis that is split, and how
+type Region = dict[fx.Node, tuple[int, Split]]  # for each node, the axis that is split, and how
 
 
 def shard(graph: fx.Graph, ranks: int) -> int:
@@ -49,7 +49,8 @@ def shard(graph: fx.Graph, ranks: int) -> int:
 def _region(last: fx.Node, ranks: int) -> Region | None:
     """All that is split if this product ends a block."""
     linear: Any = last.args[0]
-    source, region = linear.prologue.source, Region()
+    source = linear.prologue.source
+    region: Region = {}
     if attention := operation_of(source, Attention):
         split = _heads(attention, ranks)[0]
     else:

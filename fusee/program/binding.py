@@ -3,16 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
 from fusee.kernels.instructions import Call, Instruction, Launch, Product
 from fusee.kernels.values import Step, Value, values_in
 
-Action: TypeAlias = Callable[[], object]
-Memory: TypeAlias = Mapping[str, torch.Tensor]  # bytes, from where each value starts
-Launcher: TypeAlias = Callable[[Launch, Memory], Action]
+type Action = Callable[[], object]
+type Memory = Mapping[str, torch.Tensor]  # bytes, from where each value starts
+type Launcher = Callable[[Launch, Memory], Action]
 
 
 class Piece(NamedTuple):

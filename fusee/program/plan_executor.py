@@ -3,7 +3,7 @@
 import bisect
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from fusee.program.prefixes import PrefixFinder
 from fusee.program.program import BodyBucket, Plan, Program
 from fusee.program.step_layout import StepLayout
 
-Inputs: TypeAlias = Mapping[str, np.ndarray]
+type Inputs = Mapping[str, np.ndarray]
 
 LONG_CONTEXT = 2048
 FEWEST_CUT_ROWS = 512  # of a step whose ending leaves rows out. With fewer, moving the others costs as much.

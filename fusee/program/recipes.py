@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -80,8 +80,7 @@ class Packed:
     group: int
 
 
-Recipe: TypeAlias = Stored | Quantized | Constant | Repeated | Share | Places | Concatenated | Paired | Packed
-Leaf = TypeVar("Leaf", Stored, Quantized)
+type Recipe = Stored | Quantized | Constant | Repeated | Share | Places | Concatenated | Paired | Packed
 
 
 class Block(NamedTuple):
@@ -113,7 +112,7 @@ def whole(leaf: Recipe) -> Recipe:
     return leaf.source if isinstance(leaf, Share) else leaf
 
 
-def some_rows(leaf: Leaf, first: int, count: int) -> Leaf:
+def some_rows[Leaf: (Stored, Quantized)](leaf: Leaf, first: int, count: int) -> Leaf:
     return replace(leaf, rows=((leaf.rows or (0,))[0] + first, count))
 
 

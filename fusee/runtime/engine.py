@@ -5,7 +5,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fusee.runtime.scheduler import Batch, Scheduler
 from fusee.runtime.scores import Scoring, plan_scoring, record_prompt_scores, record_scores
 from fusee.runtime.step_builder import build_step, grammar_masks, row_edits
 
-Work: TypeAlias = Request | BeamSearch
+type Work = Request | BeamSearch
 
 
 class Launched(NamedTuple):

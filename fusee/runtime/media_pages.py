@@ -92,7 +92,7 @@ class MediaPages:
         for index in (missing := np.flatnonzero(pages == NO_PAGE).tolist()):
             pages[index] = self._pool.allocate()
             self._pool.publish(keys[index], int(pages[index]))
-        pages = pages.reshape(-1, self._capacity.cross_groups or 1)
+        by_group = pages.reshape(-1, self._capacity.cross_groups or 1)
         if missing:
-            self._encodings.append(Encoding(item.input, pages))
-        return Held(item, pages, cross_table(pages, self._capacity.media_rows, item.input.rows).ravel())
+            self._encodings.append(Encoding(item.input, by_group))
+        return Held(item, by_group, cross_table(by_group, self._capacity.media_rows, item.input.rows).ravel())

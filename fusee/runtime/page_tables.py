@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fusee.inputs.media_items import MOST_PAGES_A_PROMPT
 from fusee.runtime.block_pool import NO_PAGE, BlockPool
 from fusee.runtime.request import Request
 
-Copies: TypeAlias = Sequence[tuple[int, int]]  # of pages, each (from, to)
+type Copies = Sequence[tuple[int, int]]  # of pages, each (from, to)
 
 
 class Capacity(NamedTuple):

@@ -1,7 +1,7 @@
 """What the leader, which has the scheduler, and the ranks tell each other."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -54,5 +54,5 @@ class Broken(Message):
     reason: str
 
 
-ToRank: TypeAlias = Begin | Body | Tail | Drain
-FromRank: TypeAlias = Loaded | Stepped | Broken
+type ToRank = Begin | Body | Tail | Drain
+type FromRank = Loaded | Stepped | Broken

@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ from fusee.runtime.shaping import Masks
 
 logger = logging.getLogger(__name__)
 
-OpenEncoder: TypeAlias = Callable[[MediaForm], Encoder]
+type OpenEncoder = Callable[[MediaForm], Encoder]
 
 
 def follow(settings: Settings, rank: int, open_encoder: OpenEncoder) -> NoReturn:

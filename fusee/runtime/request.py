@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fusee.runtime.beam_search import BeamSearch
     from fusee.runtime.grammar import Constraint
 
-ListedScores: TypeAlias = tuple[list[int], list[float], int]
+type ListedScores = tuple[list[int], list[float], int]
 
 
 class Scores(msgspec.Struct, gc=False):

@@ -3,7 +3,7 @@
 import codecs
 import functools
 import logging
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
@@ -98,9 +98,6 @@ class Detokenize(Body, kw_only=True):
     tokens: list[int]
 
 
-Kind = TypeVar("Kind", bound=Body)
-
-
 def parse(data: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
@@ -109,7 +106,7 @@ def parse(data: bytes) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def convert(fields: dict[str, Any], kind: type[Kind]) -> Kind:
+def convert[Kind: Body](fields: dict[str, Any], kind: type[Kind]) -> Kind:
     """As in vLLM, a number may come as a string, and a field that nobody defines is ignored."""
     table = vllm_arguments.HTTP
     if others := sorted(fields.keys() - kind.__struct_fields__ - table.harmless):

@@ -142,7 +142,7 @@ class Intake:
             check_integer(RequestError, "A token id in tokens", token, 0, max(size, self._tokenizer.id_limit) - 1)
         return msgspec.json.encode({"prompt": self._tokenizer.decode(tokens, skip_special_tokens=False)})
 
-    def _convert(self, fields: dict[str, Any], kind: type[bodies.Kind]) -> bodies.Kind:
+    def _convert[Kind: bodies.Body](self, fields: dict[str, Any], kind: type[Kind]) -> Kind:
         asked = bodies.convert(fields, kind)
         if asked.model:
             check_model(self._options, asked.model)

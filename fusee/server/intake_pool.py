@@ -7,7 +7,6 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
-from typing import TypeVar
 
 from fusee.server.children import become_child
 from fusee.server.grammar_trial import try_grammar
@@ -16,7 +15,6 @@ from fusee.server.intake import Intake, Job
 SMALL_BYTES = 2**14  # a few milliseconds of tokenizing
 WORKERS, MOST_MEDIA_WORKERS = 3, 8
 
-Result = TypeVar("Result")
 _inherited = ContextVar[Intake]("intake")  # set once, in a worker
 
 
@@ -28,7 +26,7 @@ class IntakePool:
         self._pool = ProcessPoolExecutor(WORKERS + self.media_workers, context, _begin, (intake, os.getpid(), sockets))
         self._pool.submit(int).result()
 
-    async def read(self, method: Callable[..., Result], body: bytes, *fetched: Mapping[str, bytes]) -> Result:
+    async def read[Result](self, method: Callable[..., Result], body: bytes, *fetched: Mapping[str, bytes]) -> Result:
         if not fetched and len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size
             return method(self._intake, body)
         return await asyncio.wrap_future(self._pool.submit(_read, method, body, *fetched))
@@ -40,7 +38,7 @@ def _begin(intake: Intake, parent: int, sockets: Iterable[socket.socket]) -> Non
     _inherited.set(intake)
 
 
-def _read(method: Callable[..., Result], *given: object) -> Result:
+def _read[Result](method: Callable[..., Result], *given: object) -> Result:
     if isinstance(result := method(_inherited.get(), *given), Job) and result.checked.grammar:
         try_grammar(result.checked.grammar)
     return result

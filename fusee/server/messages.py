@@ -1,6 +1,6 @@
 """What the two processes tell each other."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -86,5 +86,5 @@ class Step(Message):
     ended: list[Ended] = msgspec.field(default_factory=list)
 
 
-ToEngine: TypeAlias = Submit | Abort
-FromEngine: TypeAlias = TokenizerFiles | Ready | Failed | Refused | Step
+type ToEngine = Submit | Abort
+type FromEngine = TokenizerFiles | Ready | Failed | Refused | Step

@@ -7,14 +7,13 @@ is given back as content.
 import re
 from collections.abc import Callable, Generator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
 from fusee.server.constraints import ToolUse
 
-Result = TypeVar("Result")
-Reading: TypeAlias = Generator[None, None, Result]
+type Reading[Result] = Generator[None, None, Result]
 
 # These may be special tokens, which must then reach the text.
 MARKERS = MappingProxyType(
