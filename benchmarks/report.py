@@ -79,11 +79,11 @@ def speed_up(value, other, unit):
 
 
 def read(path):
-    """By model and workload: the unit, and the medians of fusee and of vLLM."""
+    """By model and workload: the unit, and the medians of fusee and of vLLM. What only one of them ran is left out."""
     runs = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for row in map(json.loads, Path(path).read_text().splitlines()):
         runs[row["model"]][row["workload"], row["unit"]][row["engine"]].append(row["value"])
-    return {
+    figures = {
         model: {
             workload: (unit, statistics.median(values["fusee"]), statistics.median(values["vllm"]))
             for (workload, unit), values in rows.items()
@@ -91,6 +91,7 @@ def read(path):
         }
         for model, rows in runs.items()
     }
+    return {model: rows for model, rows in figures.items() if rows}
 
 
 def number(value):
