@@ -5,6 +5,7 @@ import dataclasses
 import pkgutil
 
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from fusee.compiler.build import triton_constants
@@ -27,7 +28,14 @@ def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def _binary_op(builder, left, right, operation, compute=interpreter.InterpreterBuilder.binary_op):
+    """Triton gives a comparison its operands' type, so a scalar one is broadcast as integers, which 3.9 refuses."""
+    result = compute(builder, left, right, operation)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 interpreter._patch_lang_tensor = _patch_tensor
+interpreter.InterpreterBuilder.binary_op = _binary_op
 
 
 def interpret(launch, memory):
