@@ -68,8 +68,8 @@ def _inline(url: str) -> bytes:
         data = unquote_to_bytes(content)
         if not head.lower().endswith(";base64"):
             return data
-        letters = b"".join(data.split()).rstrip(b"=")
-        return base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
+        letters = b"".join(data.split()).rstrip(b"=").translate(bytes.maketrans(b"-_", b"+/"))  # either alphabet
+        return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
     except (binascii.Error, UnicodeError) as error:
         raise RequestError(f"The media data is not valid base64: {error}.") from None
 
