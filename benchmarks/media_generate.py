@@ -1,17 +1,25 @@
-"""Requests with two images each, through fusee and through transformers' batched `generate`, on one GPU.
+"""Requests with two images each, through fusee's `LLM`, its server and transformers' batched `generate`, on one GPU.
 
     python benchmarks/media_generate.py FOLDER
 
 If FOLDER does not exist, it is first filled with random weights of Pixtral-12B's shape, which take 25 GB.
-Both sides are timed from PIL images to tokens, after one run on other images, and no image is used twice.
+Each is timed from images to tokens, after one run on other images, and no image is used twice. The server gets
+PNG files as data URLs, and the others PIL images.
 """
 
 import argparse
+import base64
+import io
+import socket
 import statistics
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import openai
 import torch
 import transformers
 from PIL import Image
@@ -33,6 +41,7 @@ TEXT = dict(
 TOWER = dict(model_type="pixtral", hidden_act="silu")  # transformers' defaults are Pixtral-12B's
 SIZES = (640, 480), (480, 640), (512, 512), (500, 375), (400, 300)
 PROMPT = "What differs between [IMG] and [IMG] ?"
+TEMPLATE = "{{ messages[0].content }}"
 
 
 def write_pixtral(folder):
@@ -50,15 +59,14 @@ def write_pixtral(folder):
     torch.cuda.empty_cache()
 
 
-def measure(name, generate, options):
+def measure(name, generate, options, encode=lambda image: image):
     def seconds(seed):
         noise, shapes = (
             np.random.default_rng(seed),
             [SIZES[index % len(SIZES)] for index in range(2 * options.requests)],
         )
-        images = [
-            Image.fromarray(noise.integers(256, size=(height, width, 3), dtype=np.uint8)) for width, height in shapes
-        ]
+        pixels = (noise.integers(256, size=(height, width, 3), dtype=np.uint8) for width, height in shapes)
+        images = [encode(Image.fromarray(each)) for each in pixels]
         start = time.perf_counter()
         lengths = generate([images[index : index + 2] for index in range(0, len(images), 2)])
         assert lengths == [options.tokens] * options.requests
@@ -82,9 +90,47 @@ def with_fusee(options):
         return measure("fusee", generate, options)
 
 
+def as_part(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return {
+        "type": "image_url",
+        "image_url": {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()},
+    }
+
+
+def with_server(options):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
+    fields = dict(model="bench", temperature=0, max_tokens=options.tokens, extra_body={"ignore_eos": True})
+
+    def ask(pair):
+        content = [{"type": "text", "text": "What differs between"}, *pair]
+        reply = client.chat.completions.create(messages=[{"role": "user", "content": content}], **fields)
+        return reply.usage.completion_tokens
+
+    flags = ["--host=127.0.0.1", f"--port={port}", "--served-model-name=bench", f"--chat-template={TEMPLATE}"]
+    with subprocess.Popen([sys.executable, "-m", "fusee", "serve", options.folder, *flags]) as server:
+        try:
+            while not answers(client):
+                assert server.poll() is None, "the server did not start"
+                time.sleep(0.2)
+            with ThreadPoolExecutor(options.requests) as users:
+                measure("fusee serve", lambda pairs: list(users.map(ask, pairs)), options, as_part)
+        finally:
+            server.terminate()
+
+
+def answers(client):
+    try:
+        return bool(client.models.list().data)
+    except openai.APIConnectionError:
+        return False
+
+
 def with_transformers(options):
     processor = transformers.AutoProcessor.from_pretrained(options.folder, padding_side="left")
-    model = transformers.AutoModelForImageTextToText.from_pretrained(options.folder, device_map="cuda")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(options.folder).to("cuda")
     lengths = dict(min_new_tokens=options.tokens, max_new_tokens=options.tokens)
 
     def generate(pairs):
@@ -104,5 +150,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if not options.folder.exists():
         write_pixtral(options.folder)
+    with_server(options)
     ours = with_fusee(options)
     print(f"fusee is {with_transformers(options) / ours:.2f} times as fast.")
