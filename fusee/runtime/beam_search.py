@@ -1,9 +1,9 @@
 """Beam search, as rounds of one-token requests that share the engine with all other traffic."""
 
+import heapq
 from collections.abc import Collection
 
 import msgspec
-import numpy as np
 
 from fusee.runtime.request import ListedScores, Request, Scores
 from fusee.sampling_params import BeamSearchParams
@@ -43,7 +43,7 @@ class BeamSearch:
         """`first` has the prompt and the limit."""
         self.first, self.asked, self._limit = first, asked, first.limit
         self.label = -1  # for the caller
-        self._ends = () if asked.ignore_eos else tuple(ends)
+        self._ends = frozenset(() if asked.ignore_eos else ends)
         first.limit, first.logprobs = first.prompt_length + 1, min(2 * asked.beam_width, token_limit)
         first.ignore_eos, first.search = True, self
         self.requests, self._length = [first], first.prompt_length
@@ -55,27 +55,33 @@ class BeamSearch:
         if any(request.finish_reason != "length" for request in self.requests):
             self.finish_reason = "error"
             return []
-        scores, width = [request.scores.pop() for request in self.requests], self.asked.beam_width
-        tokens = np.array([each.tokens for each in scores])[:, 1:]  # [beams, candidates]
-        totals = np.array([each.values for each in scores], np.float64)[:, 1:]
-        totals += np.array([beam.logprob for beam in self._live] or [0])[:, None]
-        ends = [each for end in self._ends for each in np.flatnonzero(tokens == end).tolist()]
+        scores, self._length = [request.scores.pop() for request in self.requests], self._length + 1
         parents: list[Beam | None] = [*self._live] or [None]
-        self._length += 1
-
-        def child(row: int, column: int, ended: bool = False) -> Beam:
-            return Beam(parents[row], totals.item(row, column), self._length - ended, scores[row], column + 1, ended)
-
-        if ends:
-            places = (divmod(each, tokens.shape[1]) for each in sorted(ends))
-            self._ended = self._best([*self._ended, *(child(row, column, True) for row, column in places)])
-        best = (-totals).ravel().argsort(kind="stable")[: width + len(ends)].tolist()
-        chosen = [divmod(each, tokens.shape[1]) for each in best if each not in ends][:width]
-        self._live = [child(*each) for each in chosen]
+        bases = [beam.logprob for beam in self._live] or [0.0]
+        candidates = [each.tokens.tolist() for each in scores]  # from place 1 on, the likeliest first
+        ended = [
+            Beam(parents[row], bases[row] + scores[row].values.item(place), self._length - 1, scores[row], place, True)
+            for row, tokens in enumerate(candidates if self._ends else ())
+            if not self._ends.isdisjoint(tokens)
+            for place, token in enumerate(tokens)
+            if place and token in self._ends
+        ]
+        if ended:
+            self._ended = self._best([*self._ended, *ended])
+        # The card idles meanwhile. Merging the sorted rows looks at few candidates, and is quicker than array calls.
+        heads = sorted((-bases[row] - each.values.item(1), row, 1) for row, each in enumerate(scores))
+        self._live, chosen = [], list[tuple[int, int]]()
+        while heads and len(chosen) < self.asked.beam_width:
+            cost, row, place = heapq.heappop(heads)
+            if (token := candidates[row][place]) not in self._ends:
+                self._live.append(Beam(parents[row], -cost, self._length, scores[row], place))
+                chosen.append((row, token))
+            if place + 1 < len(candidates[row]):
+                heapq.heappush(heads, (-bases[row] - scores[row].values.item(place + 1), row, place + 1))
         if self._length == self._limit or not chosen:
             self.finish_reason = "length"
             return []
-        return [(row, tokens.item(row, column)) for row, column in chosen]
+        return chosen
 
     def result(self) -> list[Beam]:
         return self._best([*self._ended, *self._live])
