@@ -17,7 +17,6 @@ from fusee.kernels.packed import (
     fetch_words,
     load_unpacked,
     multiply_words,
-    prefetch_block,
     unpack,
     unpack_weight,
 )
@@ -69,8 +68,8 @@ class Linear(NamedTuple):
         weight = self.weight, self.packing.groups if self.packing else self.weight
         group = {"GROUP": depth // self.packing.groups.width if self.packing else 0}
         if isinstance(tile, VectorTile):
-            constants |= group | self.prologue.constants() | {"COLUMNS": tile.columns, "DEPTH": tile.depth, "TILE": tile}
-            grid = (rows * min(blocks(columns, tile.columns), tile.programs or columns),)
+            constants |= group | self.prologue.constants() | {"COLUMNS": tile.columns, "DEPTH": tile.depth}
+            grid = (rows * blocks(columns, tile.columns),)
             pointers = self.prologue.pointers(), weight, epilogue
             return [launch(vector_product, bucket, grid, pointers, tile.warps, **constants, ROWS=rows)]
 
@@ -111,7 +110,7 @@ class Linear(NamedTuple):
 def vector_product(
     prologue, weight, epilogue,
     FORM: tl.constexpr, EPILOGUE: tl.constexpr, GROUP: tl.constexpr, ROW: tl.constexpr, PROLOGUE: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One row against a few whole weight rows, which are in registers before the inputs are ready.
 
@@ -127,53 +126,23 @@ def vector_product(
         addresses = weight[0] + columns.to(tl.int64) * ROW.width + depths
         weights = tl.load(addresses, depths < ROW.width, 0.0, eviction_policy="evict_first")
     rows = row + tl.zeros((1, 1), tl.int64)
-    WIDTH: tl.constexpr = ROW.width
-    COUNT: tl.constexpr = FORM.columns
-    BULK: tl.constexpr = TILE.bulk
-    if TILE.programs > 0:
-        AHEAD: tl.constexpr = TILE.ahead
-        stride = tl.num_programs(0) // ROWS
-        for each in tl.static_range(1, AHEAD + 1):
-            prefetch_block(weight, block + each * stride, COUNT, WIDTH, GROUP, COLUMNS, BULK, PDL)
-        inputs = read_row(prologue, row, depths, ROW, PROLOGUE, PDL)
-        for at in range(block, (COUNT + COLUMNS - 1) // COLUMNS, stride):
-            following = tl.minimum((at + stride) * COLUMNS + tl.arange(0, COLUMNS), COUNT - 1)[:, None]
-            fixed = fetch_fixed(epilogue, rows, rows < ROWS, at, FORM, COLUMNS)
-            matrices = fetch_matrices(epilogue, rows, rows < ROWS, at, FORM, COLUMNS)
-            if AHEAD > 0:
-                prefetch_block(weight, at + (AHEAD + 1) * stride, COUNT, WIDTH, GROUP, COLUMNS, BULK, PDL)
-            sums = multiply_words(weights, inputs)
-            weights = fetch_words(weight, following, 0, WIDTH, DEPTH, GROUP)
-            finish(tl.sum(sums, 1)[None, :], epilogue, fixed, matrices, rows, rows < ROWS, at, FORM, EPILOGUE)
+    fixed = fetch_fixed(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
+    inputs = read_row(prologue, row, depths, ROW, PROLOGUE, PDL)
+    matrices = fetch_matrices(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
+    if GROUP > 0:
+        WIDTH: tl.constexpr = ROW.width
+        sums = tl.zeros((COLUMNS, DEPTH // 32), tl.float32)
+        for first in tl.static_range(DEPTH, WIDTH, DEPTH):  # as a loop, this spills registers
+            later = fetch_words(weight, columns, first, ROW.width, DEPTH, GROUP)
+            sums += multiply_words(weights, inputs)
+            weights, inputs = (
+                later,
+                read_row(prologue, row, depths_of_nibbles(first, DEPTH, GROUP), ROW, PROLOGUE, False),
+            )
+        sums += multiply_words(weights, inputs)
     else:
-        if TILE.own:
-            prefetch_block(weight, block, COUNT, WIDTH, GROUP, COLUMNS, BULK, PDL)
-        if TILE.ahead > 0:
-            prefetch_block(weight, block + TILE.ahead, COUNT, WIDTH, GROUP, COLUMNS, BULK, PDL)
-        fixed = fetch_fixed(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
-        inputs = read_row(prologue, row, depths, ROW, PROLOGUE, PDL)
-        matrices = fetch_matrices(epilogue, rows, rows < ROWS, block, FORM, COLUMNS)
-        if GROUP > 0:
-            sums = tl.zeros((COLUMNS, DEPTH // 32), tl.float32)
-            if TILE.looped:
-                sums += multiply_words(weights, inputs)
-                for first in range(DEPTH, WIDTH, DEPTH):
-                    later = fetch_words(weight, columns, first, WIDTH, DEPTH, GROUP)
-                    sums += multiply_words(
-                        later, read_row(prologue, row, depths_of_nibbles(first, DEPTH, GROUP), ROW, PROLOGUE, False)
-                    )
-            else:
-                for first in tl.static_range(DEPTH, WIDTH, DEPTH):  # as a loop, this spills registers
-                    later = fetch_words(weight, columns, first, ROW.width, DEPTH, GROUP)
-                    sums += multiply_words(weights, inputs)
-                    weights, inputs = (
-                        later,
-                        read_row(prologue, row, depths_of_nibbles(first, DEPTH, GROUP), ROW, PROLOGUE, False),
-                    )
-                sums += multiply_words(weights, inputs)
-        else:
-            sums = weights.to(tl.float32) * inputs
-        finish(tl.sum(sums, 1)[None, :], epilogue, fixed, matrices, rows, rows < ROWS, block, FORM, EPILOGUE)
+        sums = weights.to(tl.float32) * inputs
+    finish(tl.sum(sums, 1)[None, :], epilogue, fixed, matrices, rows, rows < ROWS, block, FORM, EPILOGUE)
 
 
 @triton.jit

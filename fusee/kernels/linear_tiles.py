@@ -15,11 +15,6 @@ class VectorTile:
     columns: int
     depth: int  # holds a whole weight row, or a stretch of a packed one
     warps: int
-    ahead: int = 0  # with packed weights: pull the block of columns that is this much further on into L2
-    programs: int = 0  # if not 0, no more are launched, and each takes several blocks of packed columns
-    looped: bool = False
-    own: bool = False
-    bulk: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,12 +73,9 @@ def packed_tiles(
         stretch = max(power_of_two(depth) if whole_row else min(power_of_two(depth), 4096), SHORTEST_STRETCH.value)
         # Every program repeats the prologue, so a norm wants more columns, if there are enough to fill the card.
         best = 4 if not whole_row else 16 if columns >= 128 * target.multiprocessors and stretch <= 8192 else 8
-        tiles = [VectorTile(width, stretch, stretch // SHORTEST_STRETCH.value) for width in (best, 4, 8, 16)]
-        if best == 16:
-            tiles[0] = replace(tiles[0], columns=16)  # WIDE
-        if depth > stretch:
-            tiles[0] = replace(tiles[0], columns=4)  # DEEP
-        return tuple(dict.fromkeys(tiles))
+        return tuple(
+            VectorTile(width, stretch, stretch // SHORTEST_STRETCH.value) for width in dict.fromkeys((best, 4, 8, 16))
+        )
     if rows > 512 or dtype.itemsize > 2:
         return (None,)
     if rows > 256:  # each weight is unpacked twice at most, which for a large one beats a dense copy's trip to memory

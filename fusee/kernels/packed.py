@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusee.kernels.ordering import prefetch, start_next_launch, wait_for_inputs
+from fusee.kernels.ordering import start_next_launch, wait_for_inputs
 from fusee.kernels.values import Operand
 
 SMALLEST_GROUP, LARGEST_GROUP = 32, 128
@@ -69,31 +69,6 @@ def fetch_words(weight, columns, first, DEPTH: tl.constexpr, STRETCH: tl.constex
     fours = tl.minimum(first // 32 + tl.arange(0, STRETCH // 32), DEPTH // 32 - 1)[None, :]
     places = columns * (DEPTH // GROUP) + fours // (GROUP // 32)
     return packed, tl.reshape(tl.load(groups + tl.reshape(places, (places.numel,))), places.shape)
-
-
-@triton.jit
-def prefetch_span(start, COUNT: tl.constexpr, PDL: tl.constexpr):
-    """Of int32 elements, 32 to a line."""
-    LINES: tl.constexpr = triton.next_power_of_2((COUNT + 31) // 32)
-    prefetch(start + tl.minimum(32 * tl.arange(0, LINES), COUNT - 1), PDL)
-
-
-@triton.jit
-def prefetch_block(
-    weight, block, COUNT: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
-    BULK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Pull a block of COLUMNS whole weight rows into L2, if the weight's COUNT rows hold it."""
-    if PDL:
-        if (block + 1) * COLUMNS <= COUNT:
-            WORDS: tl.constexpr = COLUMNS * DEPTH // 8
-            GROUPS: tl.constexpr = COLUMNS * DEPTH // GROUP
-            if BULK:
-                TEXT: tl.constexpr = "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-                tl.inline_asm_elementwise(TEXT, "=r,l,r", [weight[0] + block.to(tl.int64) * WORDS, tl.full((), 4 * WORDS, tl.int32)], tl.int32, is_pure=False, pack=1)
-            else:
-                prefetch_span(weight[0] + block.to(tl.int64) * WORDS, WORDS, PDL)
-            prefetch_span(weight[1] + block * GROUPS, GROUPS, PDL)
 
 
 @triton.jit

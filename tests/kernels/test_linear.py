@@ -89,8 +89,7 @@ def packed_product(case, form, group, reorders, dtype):
 
 PACKED_TILES = {
     "vector": (2, VectorTile(columns=16, depth=1024, warps=1)),
-    "few programs": (2, VectorTile(columns=8, depth=1024, warps=1, ahead=1, programs=3)),
-    "stretches": (1, VectorTile(columns=4, depth=1024, warps=1, looped=True, own=True)),
+    "stretches": (1, VectorTile(columns=4, depth=1024, warps=1)),
     "matrix": (21, MatrixTile(32, 64, 128, splits=1, stages=2, warps=4, transposed=True, prefetch=256)),
     "split": (9, MatrixTile(16, 64, 256, splits=2, stages=3, warps=4, transposed=True, prefetch=0)),
     "idle split": (7, MatrixTile(8, 64, 256, splits=3, stages=3, warps=4, transposed=True, prefetch=1024, early=True)),
@@ -131,8 +130,8 @@ def test_the_rules_packed_vector_tiles(form, group, reorders, depth, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 7, 200, 500])
-@pytest.mark.parametrize(("columns", "depth"), [(8600, 4096), (2100, 16384), (17010, 2048)])
+@pytest.mark.parametrize("rows", [7, 200, 500])
+@pytest.mark.parametrize(("columns", "depth"), [(8600, 4096), (2100, 16384)])
 def test_the_rules_tiles_for_large_packed_weights(columns, depth, rows):
     case, dtype = Case({TOKENS: rows}), torch.float16
     form = Rowwise(case.random("source", (1, TOKENS, depth), dtype)), columns, Epilogue(), columns
