@@ -59,8 +59,12 @@ class BeamSearch:
         parents: list[Beam | None] = [*self._live] or [None]
         bases = [beam.logprob for beam in self._live] or [0.0]
         candidates = [each.tokens.tolist() for each in scores]  # from place 1 on, the likeliest first
+
+        def total(row: int, place: int) -> float:
+            return bases[row] + scores[row].values.item(place)
+
         ended = [
-            Beam(parents[row], bases[row] + scores[row].values.item(place), self._length - 1, scores[row], place, True)
+            Beam(parents[row], total(row, place), self._length - 1, scores[row], place, True)
             for row, tokens in enumerate(candidates if self._ends else ())
             if not self._ends.isdisjoint(tokens)
             for place, token in enumerate(tokens)
@@ -69,7 +73,7 @@ class BeamSearch:
         if ended:
             self._ended = self._best([*self._ended, *ended])
         # The card idles meanwhile. Merging the sorted rows looks at few candidates, and is quicker than array calls.
-        heads = sorted((-bases[row] - each.values.item(1), row, 1) for row, each in enumerate(scores))
+        heads = sorted((-total(row, 1), row, 1) for row in range(len(scores)))
         self._live, chosen = [], list[tuple[int, int]]()
         while heads and len(chosen) < self.asked.beam_width:
             cost, row, place = heapq.heappop(heads)
@@ -77,7 +81,7 @@ class BeamSearch:
                 self._live.append(Beam(parents[row], -cost, self._length, scores[row], place))
                 chosen.append((row, token))
             if place + 1 < len(candidates[row]):
-                heapq.heappush(heads, (-bases[row] - scores[row].values.item(place + 1), row, place + 1))
+                heapq.heappush(heads, (-total(row, place + 1), row, place + 1))
         if self._length == self._limit or not chosen:
             self.finish_reason = "length"
             return []
