@@ -10,10 +10,7 @@ PNG files as data URLs, and the others PIL images.
 import argparse
 import base64
 import io
-import socket
 import statistics
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +23,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fusee import LLM, SamplingParams
+from fusee.bench.serve import SERVED_NAME, launched_server
 
 TEXT = dict(
     model_type="mistral",
@@ -99,26 +97,20 @@ def as_part(image):
 
 
 def with_server(options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
-    fields = dict(model="bench", temperature=0, max_tokens=options.tokens, extra_body={"ignore_eos": True})
+    fields = dict(model=SERVED_NAME, temperature=0, max_tokens=options.tokens, extra_body={"ignore_eos": True})
 
     def ask(pair):
         content = [{"type": "text", "text": "What differs between"}, *pair]
         reply = client.chat.completions.create(messages=[{"role": "user", "content": content}], **fields)
         return reply.usage.completion_tokens
 
-    flags = ["--host=127.0.0.1", f"--port={port}", "--served-model-name=bench", f"--chat-template={TEMPLATE}"]
-    with subprocess.Popen([sys.executable, "-m", "fusee", "serve", options.folder, *flags]) as server:
-        try:
-            while not answers(client):
-                assert server.poll() is None, "the server did not start"
-                time.sleep(0.2)
-            with ThreadPoolExecutor(options.requests) as users:
-                measure("fusee serve", lambda pairs: list(users.map(ask, pairs)), options, as_part)
-        finally:
-            server.terminate()
+    with launched_server("fusee", options.folder, [f"--chat-template={TEMPLATE}"]) as (url, server):
+        client = openai.OpenAI(base_url=url + "v1", api_key="unused", max_retries=0)
+        while not answers(client):
+            assert server.poll() is None, "the server did not start"
+            time.sleep(0.2)
+        with ThreadPoolExecutor(options.requests) as users:
+            measure("fusee serve", lambda pairs: list(users.map(ask, pairs)), options, as_part)
 
 
 def answers(client):

@@ -1,13 +1,14 @@
 """`fusee bench serve`: the HTTP workloads on a server that it starts, or on one that runs. One JSON line a figure."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import aiohttp
@@ -15,6 +16,26 @@ import aiohttp
 from fusee.bench.engine import checkpoint_of, length_for
 from fusee.bench.traffic import Figures, Traffic
 from fusee.errors import EngineError, SettingsError, summary
+
+SERVED_NAME = "bench"
+
+
+@contextlib.contextmanager
+def launched_server(engine: str, folder: str, flags: Sequence[str]) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """A server on a free port of loopback, which may not answer yet: its URL and its process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = [sys.executable, "-m", "fusee"] if engine == "fusee" else [engine]
+    own = ["--host=127.0.0.1", f"--port={port}", f"--served-model-name={SERVED_NAME}"]
+    try:
+        server = subprocess.Popen([*program, "serve", folder, *flags, *own], stdout=2)
+    except OSError as error:
+        raise SettingsError(f"Cannot run {engine}: {summary(error)}") from error
+    with server:
+        try:
+            yield f"http://127.0.0.1:{port}/", server
+        finally:
+            server.terminate()
 
 
 class ServeBench:
@@ -27,19 +48,9 @@ class ServeBench:
 
     def started(self, flags: Sequence[str]) -> None:
         with checkpoint_of(self._model) as folder:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            program = [sys.executable, "-m", "fusee"] if self._engine == "fusee" else [self._engine]
-            own = [f"--max-model-len={length_for(folder, {})}", *flags, "--host=127.0.0.1", f"--port={port}"]
-            try:
-                server = subprocess.Popen([*program, "serve", folder, *own, "--served-model-name=bench"], stdout=2)
-            except OSError as error:
-                raise SettingsError(f"Cannot run {self._engine}: {summary(error)}") from error
-            with server:
-                try:
-                    asyncio.run(self._measure(f"http://127.0.0.1:{port}/", "bench", server))
-                finally:
-                    server.terminate()
+            flags = [f"--max-model-len={length_for(folder, {})}", *flags]
+            with launched_server(self._engine, folder, flags) as (url, server):
+                asyncio.run(self._measure(url, SERVED_NAME, server))
 
     async def _measure(self, url: str, name: str, server: subprocess.Popen[bytes] | None) -> None:
         launched, key = time.perf_counter(), os.environ.get("VLLM_API_KEY")
