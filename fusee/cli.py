@@ -1,7 +1,6 @@
 """The `fusee` command. Each subcommand imports what it needs, since imports are most of a warm start."""
 
 import argparse
-import atexit
 import dataclasses
 import gc
 import os
@@ -11,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fusee.collector import resume_collector
 from fusee.config import DTYPES, Settings
 from fusee.errors import FuseeError, RequestError, SettingsError
 from fusee.flag_types import count, json_object, length, limits, name_or_none, numbers
@@ -51,9 +51,7 @@ def _generate(options: argparse.Namespace) -> None:
     from fusee.llm import LLM
 
     with LLM(**_given(options)) as llm:
-        gc.freeze()  # or the next collection would walk all that the start made
-        atexit.register(gc.unfreeze)  # Triton reports objects that outlive the interpreter as leaks
-        gc.enable()
+        resume_collector()
         as_chat = llm.has_chat_template and not options.raw
         parts = [*({"image": each} for each in options.image), *({"audio": each} for each in options.audio)]
         plain = {"prompt": options.prompt, "multi_modal_data": {"image": options.image, "audio": options.audio}}

@@ -1,5 +1,6 @@
 """Pause Python's cycle collector."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -15,3 +16,10 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def resume_collector() -> None:
+    """After a start. What that made is set aside, or each full collection would walk it all."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton reports objects that outlive the interpreter as leaks
+    gc.enable()

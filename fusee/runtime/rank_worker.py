@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import gc
 import logging
 import os
 import socket
@@ -18,6 +17,7 @@ from torch import distributed
 
 from fusee.cache.codec import decode
 from fusee.cache.keys import digest
+from fusee.collector import resume_collector
 from fusee.config import Settings
 from fusee.errors import CheckpointError, EngineError, FuseeError, summary
 from fusee.framing import Line, exit_when_closed
@@ -67,8 +67,7 @@ class Worker:
         encoder = program.media and open_encoder(program.media)
         self._runner: Runner = make_runner(program, checkpoint, settings, encoder, begin.rank, self._shared)
         self._waiter, self._unwaited = ThreadPoolExecutor(1), threading.Semaphore(2)
-        gc.freeze()
-        gc.enable()
+        resume_collector()
         line.send(Loaded(self._runner.capacity))
 
     def run(self) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -13,6 +12,7 @@ from typing import Any
 import uvloop
 from aiohttp import web
 
+from fusee.collector import resume_collector
 from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
 from fusee.errors import EngineError
 from fusee.framing import Line
@@ -54,8 +54,7 @@ def run_front(
         reader = reader.with_media(first.media.form, settings, prepare, ready.capacity.longest_beside)
     generation = Generation(settings, reader, ready.end_tokens, ready.token_limit)
     intake = Intake(generation, options, ready.defaults, settings.allowed_local_media_path)
-    gc.freeze()
-    gc.enable()
+    resume_collector()
     pool, gate = IntakePool(intake, [listener, line], bool(prepare)), Gate(options)
 
     async def serve() -> None:

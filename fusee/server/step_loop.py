@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import select
 import socket
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from fusee.collector import resume_collector
 from fusee.config import Settings
 from fusee.errors import FuseeError, RequestError
 from fusee.framing import Line
@@ -34,8 +34,7 @@ def run_engine(settings: Settings, connection: socket.socket) -> None:
     except FuseeError as error:
         line.send(Failed(str(error).encode(errors="replace").decode()))
         return
-    gc.freeze()  # or each full collection would walk all that the start made
-    gc.enable()
+    resume_collector()
     engine, runner, vocabulary = started.engine, started.engine.runner, started.reader.vocabulary
     line.send(Ready(vocabulary, runner.capacity, engine.token_limit, engine.end_tokens, defaults, runner.on_gpu))
     with contextlib.suppress(ConnectionError):

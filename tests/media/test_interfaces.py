@@ -103,6 +103,8 @@ def test_clips_over_http_in_llm_and_in_the_command(checkpoint_of, tmp_path, capf
         )
         assert reply["prompt_token_ids"] + reply["choices"][0]["token_ids"] == expected
         assert server.call("/tokenize", dict(messages=chat))[1]["tokens"] == reply["prompt_token_ids"]
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "leaked" not in server.log
     with LLM(
         folder,
         dtype="float32",
