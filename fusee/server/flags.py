@@ -49,6 +49,7 @@ def add_server_flags(add: Callable[..., Any]) -> None:
     add("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, help="default: 8000")
+    add("--root-path", metavar="PATH", help="serve every route under this prefix too")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: VLLM_API_KEY)")
     add("--allowed-origins", type=_origins, metavar="JSON", help="web pages that may call, such as '[\"*\"]'")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")

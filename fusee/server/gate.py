@@ -20,7 +20,7 @@ from fusee.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
-OPEN_PATHS = "/health", "/metrics"
+OPEN_ROUTES = "/health", "/metrics"
 OPEN_BODIES = 64  # the bodies of all open requests may take as much as this many of the largest
 REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
@@ -28,6 +28,7 @@ REQUEST_ID = re.compile(r"[ -~]{1,256}")
 class Gate:
     def __init__(self, options: ServerOptions) -> None:
         self._options, self._keys = options, {_digest(key) for key in options.api_key}
+        self._open_paths = {path for route in OPEN_ROUTES for path in options.paths(route)}
         self.open_requests = self._open_bytes = 0
         self.closed = False
 
@@ -90,7 +91,7 @@ class Gate:
             self.open_requests, self._open_bytes = self.open_requests - requests, self._open_bytes - size
 
     def _check_key(self, request: web.Request) -> None:
-        if self._keys and request.path not in OPEN_PATHS:
+        if self._keys and request.path not in self._open_paths:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or _digest(key) not in self._keys:
                 raise ApiError(401, "The API key is missing or wrong. Send it as: Authorization: Bearer KEY")

@@ -1,5 +1,6 @@
 """The server's own settings, under vLLM's names where it has them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -25,6 +26,7 @@ class ServerOptions:
     served_model_name: Sequence[str]
     host: str = "127.0.0.1"
     port: int = 8000
+    root_path: str = ""
     api_key: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     ssl_keyfile: str | None = None
@@ -56,3 +58,10 @@ class ServerOptions:
             raise SettingsError("--ssl-keyfile needs --ssl-certfile.")
         if not all(self.api_key):
             raise SettingsError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+        if re.search(r"[\s{}%?#]|//", self.root_path):
+            raise SettingsError(f"--root-path must be a plain path, such as /llm, and is {self.root_path!r}.")
+
+    def paths(self, route: str) -> list[str]:
+        """Where a route answers. Some proxies take the root path off, and some leave it on."""
+        root = self.root_path.strip("/")
+        return [route, f"/{root}{route}"] if root else [route]

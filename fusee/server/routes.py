@@ -61,16 +61,10 @@ class Routes:
             "/version": self._version,
             "/metrics": self._metrics,
         }
-        application.add_routes(
-            [
-                *(web.post(path, handler) for path, handler in posts.items()),
-                *(web.get(path, handler) for path, handler in gets.items()),
-                *(
-                    web.route("*", path + "{rest:.*}", functools.partial(_refuse, what))
-                    for path, what in NOT_THERE.items()
-                ),
-            ]
-        )
+        refusals = {route + "{rest:.*}": functools.partial(_refuse, what) for route, what in NOT_THERE.items()}
+        for define, handlers in ((web.post, posts), (web.get, gets), (functools.partial(web.route, "*"), refusals)):
+            for route, handler in handlers.items():
+                application.add_routes(define(path, handler) for path in self._options.paths(route))
         return application
 
     async def _generate(

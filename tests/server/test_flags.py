@@ -69,6 +69,8 @@ def test_a_template_saved_on_windows_reads_like_a_clean_one(parsed, tmp_path):
         (["--enable-sleep-mode"], "--enable-sleep-mode"),
         (["--enable-auto-tool-choice"], "needs --tool-call-parser"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--root-path", "https://a.example/llm"], "must be a plain path"),
+        (["--root-path", "/{name}"], "must be a plain path"),
         (["--chat-template", "missing.jinja"], "Cannot read --chat-template"),
         (["--chat-template", "{% if %}"], "error in line 1"),
         (["--config", "missing.yaml"], "Cannot read --config"),
@@ -78,11 +80,17 @@ def test_a_template_saved_on_windows_reads_like_a_clean_one(parsed, tmp_path):
         (["-cc.mode=1", "-cc.mode.a=1"], "not an object"),
         (["-cc.mode=1", "-cc", "{}"], "not both"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_refusal_names_its_cause(words, message, capsys):
     assert main(["serve", "a", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_root_path_may_be_typed_with_or_without_its_slashes(parsed):
+    for typed in ("/a/b", "a/b", "/a/b/"):
+        assert parsed("a", "--root-path", typed)[1].paths("/health") == ["/health", "/a/b/health"]
+    assert parsed("a", "--root-path=/")[1].paths("/health") == ["/health"]
 
 
 def test_a_port_that_is_taken_is_reported_before_the_model_loads(capsys):

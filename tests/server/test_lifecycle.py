@@ -79,6 +79,19 @@ def test_https_from_an_artifact_and_no_child_outlives_a_killed_server(tiny, tmp_
         wait_for(lambda: are_gone(server.children))
 
 
+def test_routes_answer_alike_with_and_without_the_root_path(tiny):
+    root, body = "/user/a@b.example/llm", {"prompt": "hi", "max_tokens": 3, "temperature": 0}
+    with serving(*tiny, f"--root-path={root}", "--api-key=k", key="k", **ON_CPU) as server:
+        expected = server.call("/v1/completions", body)[1]["choices"]
+        for prefix in ("", root):
+            assert server.call(f"{prefix}/v1/completions", body)[1]["choices"] == expected
+            assert server.call(f"{prefix}/v1/models/tiny")[1]["id"] == "tiny"
+            assert "embeddings" in server.call(f"{prefix}/v1/embeddings", body)[1]["error"]["message"]
+            routes = "/health", "/metrics", "/version", "/v1/models", "/v1/completions"
+            assert [server.call(prefix + each, Authorization="")[0] for each in routes] == [200, 200, 401, 401, 401]
+        assert server.call("/user/version")[0] == 404
+
+
 def test_a_start_that_fails_gives_one_line(tmp_path):
     with serving(tmp_path, wait=False) as server:
         assert server.process.wait(120) == 1
