@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 import uvloop
@@ -23,7 +24,7 @@ from fusee.inputs.prompts import PromptReader
 from fusee.inputs.tokenizer import from_files
 from fusee.server.engine_link import EngineLink
 from fusee.server.failures import ApiError
-from fusee.server.gate import Gate
+from fusee.server.gate import Gate, as_api_error
 from fusee.server.intake import Intake
 from fusee.server.intake_pool import IntakePool
 from fusee.server.messages import Failed, FromEngine, Ready, TokenizerFiles
@@ -60,6 +61,7 @@ def run_front(
     async def serve() -> None:
         metrics = Metrics(options.served_model_name[0], ready)
         link = EngineLink(engine.unframer, metrics)
+        pool.on_death(lambda: link.fail(as_api_error(BrokenExecutor())))
         await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=line)
         application = Routes(Service(options, generation, link, metrics), pool, gate, settings).application()
         # aiohttp's own log quotes malformed requests, which may hold prompts.

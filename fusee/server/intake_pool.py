@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
+from multiprocessing.context import ForkContext, ForkProcess
 
 from fusee.server.children import become_child
 from fusee.server.grammar_trial import try_grammar
@@ -18,13 +19,35 @@ WORKERS, MOST_MEDIA_WORKERS = 3, 8
 _inherited = ContextVar[Intake]("intake")  # set once, in a worker
 
 
+class _Worker(ForkProcess):
+    def terminate(self) -> None:
+        """A broken pool calls this and then waits, with a lock that `submit` needs. Our children ignore SIGTERM."""
+        self.kill()
+
+
+class _Context(ForkContext):
+    Process = _Worker
+
+
 class IntakePool:
     def __init__(self, intake: Intake, sockets: Iterable[socket.socket], takes_media: bool) -> None:
         """Make this before any thread or connection: workers are forked, so that they share the tokenizer's memory."""
-        self._intake, context = intake, multiprocessing.get_context("fork")
+        self._intake, context = intake, _Context()
         self.media_workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_MEDIA_WORKERS) if takes_media else 0
         self._pool = ProcessPoolExecutor(WORKERS + self.media_workers, context, _begin, (intake, os.getpid(), sockets))
         self._pool.submit(int).result()
+        self._workers = [child for child in multiprocessing.active_children() if isinstance(child, _Worker)]
+
+    def on_death(self, callback: Callable[[], None]) -> None:
+        """Call it for each worker that ends. None can be replaced: a fork would now inherit clients' connections."""
+
+        def died(sentinel: int) -> None:
+            loop.remove_reader(sentinel)
+            callback()
+
+        loop = asyncio.get_running_loop()
+        for worker in self._workers:
+            loop.add_reader(worker.sentinel, died, worker.sentinel)
 
     async def read[Result](self, method: Callable[..., Result], body: bytes, *fetched: Mapping[str, bytes]) -> Result:
         if not fetched and len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size

@@ -6,7 +6,6 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import BrokenExecutor
 from types import MappingProxyType
 from typing import Any
 
@@ -91,13 +90,9 @@ class Routes:
         """What the method makes of the body. The request takes its room for as long as this lasts."""
         async with self._gate.body(request) as body, contextlib.AsyncExitStack() as held:
             try:
-                try:
-                    result = await self._pool.read(method, body)
-                except HasMedia as media:
-                    result = await self._media.read(method, body, media.urls, held)
-            except BrokenExecutor as error:
-                self._service.link.fail(as_api_error(error))
-                raise
+                result = await self._pool.read(method, body)
+            except HasMedia as media:
+                result = await self._media.read(method, body, media.urls, held)
             yield result
 
     async def _send(

@@ -55,6 +55,20 @@ def test_a_rank_that_dies_while_the_server_is_idle_ends_it(tiny):
         wait_for(lambda: are_gone(ranks))
 
 
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_reader_that_dies_fails_every_request_and_the_process(tiny, busy):
+    with serving(*tiny, **ON_CPU) as server:
+        readers = [child for child in server.children if child != server.engine]
+        for reader in readers:
+            reader.suspend()
+        waiting = [server.open({"prompt": "a" * 20000}, "/tokenize"), server.open(LONG)] if busy else []
+        wait_for(lambda: server.metric("num_requests_running") == 8 * busy)
+        readers[0].kill()
+        assert server.process.wait(60) == 1 and are_gone(server.children)
+        assert all(rest_of(each).startswith(b"HTTP/1.1 500") for each in waiting)
+        assert "reads requests has died" in server.log and "Traceback" not in server.log
+
+
 def test_https_from_an_artifact_and_no_child_outlives_a_killed_server(tiny, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trusting)
