@@ -36,18 +36,22 @@ class IntakePool:
         self.media_workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_MEDIA_WORKERS) if takes_media else 0
         self._pool = ProcessPoolExecutor(WORKERS + self.media_workers, context, _begin, (intake, os.getpid(), sockets))
         self._pool.submit(int).result()
+        # Were this end left open, the pool would wait forever for the rest of a dead worker's result.
+        self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
         self._workers = [child for child in multiprocessing.active_children() if isinstance(child, _Worker)]
 
     def on_death(self, callback: Callable[[], None]) -> None:
-        """Call it for each worker that ends. None can be replaced: a fork would now inherit clients' connections."""
+        """Call it when a worker dies. None can be replaced: a fork would now inherit clients' connections."""
 
-        def died(sentinel: int) -> None:
-            loop.remove_reader(sentinel)
+        def died() -> None:
+            for worker in self._workers:
+                loop.remove_reader(worker.sentinel)
+                worker.kill()
             callback()
 
         loop = asyncio.get_running_loop()
         for worker in self._workers:
-            loop.add_reader(worker.sentinel, died, worker.sentinel)
+            loop.add_reader(worker.sentinel, died)
 
     async def read[Result](self, method: Callable[..., Result], body: bytes, *fetched: Mapping[str, bytes]) -> Result:
         if not fetched and len(body) <= SMALL_BYTES and b'grammar"' not in body:  # converting GBNF is slow at any size
