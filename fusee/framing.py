@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -62,12 +63,12 @@ def is_closed(connection: socket.socket, milliseconds: int | None = 0) -> bool:
     return bool(watch.poll(milliseconds))
 
 
-def exit_when_closed(connection: socket.socket) -> None:
+def exit_when_closed(connection: socket.socket, leave: Callable[[int], None] = os._exit) -> None:
     """End this process once the other side has gone, whatever its other threads are doing."""
 
     def wait() -> None:
         is_closed(connection, None)
-        os._exit(0)
+        leave(0)
 
     threading.Thread(target=wait, daemon=True).start()
 

@@ -122,12 +122,12 @@ def test_engines_in_turn_leave_no_process_thread_or_file(tiny_llama, tmp_path):
 def test_a_script_needs_no_guard_and_its_ranks_end_when_it_is_killed(tiny_llama, tmp_path):
     start = f"llm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | on_ranks(2)})"
     (tmp_path / "script.py").write_text(f"import fusee\n{start}\nprint('once', flush=True)\ninput()")
-    options = dict(
-        stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    )
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(tmp_path)}
+    options = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | variables)
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], **options) as process:
         assert process.stdout.readline() == b"once\n"
         ranks = psutil.Process(process.pid).children()
+        (meeting_place,) = tmp_path.glob("fusee-*")
         process.kill()
         wait_for(lambda: are_gone(ranks), 10)
-        assert len(ranks) == 2 and process.stdout.read() == b""
+        assert len(ranks) == 2 and process.stdout.read() == b"" and not meeting_place.exists()

@@ -137,7 +137,7 @@ class RankGroup:
         if self._shares_card:
             environment["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         with theirs:
-            line = [sys.executable, "-P", "-m", "fusee.rank", str(theirs.fileno())]
+            line = [sys.executable, "-P", "-m", "fusee.rank", str(theirs.fileno()), self._folder.name]
             # In a session of its own, so that Ctrl-C reaches only the caller.
             options: Any = {"stdin": subprocess.DEVNULL, "pass_fds": [theirs.fileno()], "start_new_session": True}
             self._processes.append(subprocess.Popen(line, env=environment, **options))
