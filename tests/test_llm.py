@@ -13,6 +13,7 @@ import pytest
 from fusee import LLM, SamplingParams
 from fusee.errors import CapacityError, EngineError, RequestError, SettingsError
 from fusee.outputs import Logprob
+from fusee.runtime.scheduler import Scheduler
 from tests.support.checkpoints import BEGIN
 from tests.support.interpreter import poison
 
@@ -181,7 +182,21 @@ def test_a_dropped_stream_frees_its_seat(llm):
     stream = llm.stream("hi", SamplingParams(max_tokens=200, ignore_eos=True))
     next(stream)
     stream.close()
-    assert not llm.engine._scheduler.running
+    assert not llm.engine.load.running
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_stream_that_the_collector_ends_inside_a_step_harms_no_other_request(llm, elsewhere):
+    def admit_and_close(*given):
+        admitted = admit(*given)
+        thread.submit(stream.close).result(10) if elsewhere else stream.close()
+        return admitted
+
+    admit, expected = Scheduler._admit, tokens(llm, ["a", "b"])
+    next(stream := llm.stream("hi", SamplingParams(max_tokens=200, ignore_eos=True)))
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(Scheduler, "_admit", admit_and_close):
+        assert tokens(llm, ["a", "b"]) == expected
+    assert (llm.engine.load.running, llm.engine.load.cache_usage) == (0, 0)
 
 
 def test_threads_may_share_an_engine(llm):

@@ -60,6 +60,7 @@ class Engine:
         self._unfinished: set[Work] = set()
         self._searches: set[BeamSearch] = set()  # that have begun
         self._later_searches: deque[BeamSearch] = deque()
+        self._aborted: deque[Work] = deque()
         self._lock = threading.RLock()
 
     def add(self, work: Collection[Work]) -> None:
@@ -100,13 +101,11 @@ class Engine:
             return Load(len(scheduler.running), waiting, usage, scheduler.preemptions)
 
     def abort(self, work: Collection[Work]) -> None:
-        """End what is not yet finished of this work."""
-        with self._lock:
-            if unfinished := self._unfinished.intersection(work):
-                with self._exclusive() as scheduler:
-                    parts = ([each] if isinstance(each, Request) else each.requests for each in unfinished)
-                    scheduler.abort([request for requests in parts for request in requests])
-                    self._forget(unfinished)
+        """End what is not yet finished of this work, before the engine next does anything.
+
+        It cannot act now, or take the lock: the collector ends a dropped stream in any thread, even inside a step.
+        """
+        self._aborted.extend([each for each in work if each.finish_reason is None])
 
     def close(self) -> None:
         with self._lock:
@@ -121,6 +120,8 @@ class Engine:
             if self._scheduler is None:
                 raise EngineError("This engine is closed.")
             try:
+                if self._aborted:
+                    self._end_aborted(self._scheduler)
                 yield self._scheduler
             except BaseException as error:
                 # Ctrl-C can land anywhere, and leave pages on offer that were never written. So start afresh.
@@ -128,6 +129,12 @@ class Engine:
                 self._scheduler, self._in_flight = self._new_scheduler(), None
                 self.runner.drain()
                 raise
+
+    def _end_aborted(self, scheduler: Scheduler) -> None:
+        unfinished = self._unfinished.intersection([self._aborted.popleft() for _ in range(len(self._aborted))])
+        parts = ([each] if isinstance(each, Request) else each.requests for each in unfinished)
+        scheduler.abort([request for requests in parts for request in requests])
+        self._forget(unfinished)
 
     def _forget(self, work: set[Work], reason: str = "abort") -> None:
         for each in work:

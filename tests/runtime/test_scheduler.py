@@ -193,7 +193,7 @@ def test_with_room_a_beam_computes_one_row_a_round_and_an_aborted_search_leaves_
         engine.step()
     assert runner.rows == 3 + 9 * 4
     engine.abort([search])
-    assert (search.finish_reason, engine.load[:3]) == ("abort", (0, 0, 0))
+    assert (engine.load[:3], search.finish_reason) == ((0, 0, 0), "abort")
 
 
 def test_only_requests_with_the_same_salt_share_pages():
