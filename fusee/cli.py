@@ -18,10 +18,13 @@ from fusee.sampling_params import SamplingParams
 from fusee.server.flags import add_server_flags, server_options, with_config
 from fusee.waking import wake_gpu
 
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     # Python's own handler raises an exception, which a library that is being imported may swallow or wrap.
-    handler = signal.signal(signal.SIGINT, _interrupted)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    signal.signal(signal.SIGINT, _interrupted)
     try:
         options = _parse(sys.argv[1:] if arguments is None else arguments)
         options.run(options)
@@ -31,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `fusee generate ... | head`
         os._exit(128 + signal.SIGPIPE)
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return 0
 
 
@@ -109,6 +113,7 @@ def _bench_engine(options: argparse.Namespace) -> None:
     from fusee.bench.engine import bench_engine
 
     arguments = _given(options)
+    _unwind_when_stopped()
     bench_engine(options.engine, arguments.pop("model"), options.only, arguments)
 
 
@@ -121,7 +126,7 @@ def _bench_serve(options: argparse.Namespace) -> None:
     if options.base_url:
         bench.running(options.base_url)
     else:
-        signal.signal(signal.SIGINT, lambda *_: sys.exit(128 + signal.SIGINT))  # so that it stops its server
+        _unwind_when_stopped()
         bench.started(options.unknown)
 
 
@@ -142,6 +147,12 @@ def _interrupted(*_: object) -> None:
     """Cache entries appear whole or not at all, and the system takes back the memory."""
     os.write(2, b"\nfusee: interrupted\n")
     os._exit(128 + signal.SIGINT)
+
+
+def _unwind_when_stopped() -> None:
+    """For a benchmark, which must stop its server and remove its checkpoint of many gigabytes."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

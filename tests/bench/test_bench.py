@@ -1,5 +1,9 @@
 import dataclasses
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -17,7 +21,9 @@ from fusee.program.testbed import Testbed as Bed
 from tests.support.architectures import write_shrunk
 from tests.support.interpreter import InterpretedCard
 from tests.support.media import FAMILIES, write_media_checkpoint
+from tests.support.processes import are_gone
 from tests.support.programs import planned, program_of
+from tests.support.serving import ON_CPU, wait_for
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the commands themselves are run")
 NAMES = [
@@ -90,6 +96,17 @@ def test_the_server_bench_starts_a_server_and_passes_it_flags(capsys):
         ("long_prompt_pause", True),
     ]
     assert all("serve" not in each.cmdline() for each in psutil.Process().children())
+
+
+@pytest.mark.parametrize(("kind", "number"), [("engine", signal.SIGINT), ("serve", signal.SIGTERM)])
+def test_a_bench_that_is_stopped_leaves_no_checkpoint_and_no_server(tmp_path, kind, number):
+    line = [sys.executable, "-m", "fusee", "bench", kind, "tiny"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, env=os.environ | ON_CPU | {"TMPDIR": str(tmp_path)}) as bench:
+        bench.stdout.readline()
+        (checkpoint,), children = tmp_path.glob("fusee-*"), psutil.Process(bench.pid).children(recursive=True)
+        bench.send_signal(number)
+        assert bench.wait(120) == 128 + number and not checkpoint.exists()
+    wait_for(lambda: are_gone(children), 30)
 
 
 @pytest.mark.gpu
