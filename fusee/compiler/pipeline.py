@@ -17,6 +17,7 @@ from fusee.compiler.verify import verify
 from fusee.passes.order import enabled_passes
 from fusee.program.job import Job
 from fusee.program.program import Program
+from fusee.torch_modes import full_precision
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ def compile_program(job: Job, tune: bool = False, progress: bool = False) -> Com
     return compilation
 
 
+@full_precision()
 def optimize(job: Job, progress: bool = False, observe: Callable[[fx.Graph], object] = id) -> Compilation:
     """The stages that do not depend on the kind of GPU. `observe` sees the traced graph, and each pass's."""
     compilation, passes = Compilation(job, progress), enabled_passes(job)

@@ -25,7 +25,7 @@ def attend_tiles(step: Step, queries: torch.Tensor, cache: LayerCache, scale: fl
     if cache.cross:
         return _attend_to_images(step, queries[0].float(), cache, scale)[None]
     queries, storage = queries[0].float(), step[cache.storage].view(-1, page.head_size)
-    output = torch.empty(queries.shape)
+    output = queries.new_empty(queries.shape)
     for rows, cache_rows, mask in step.once(("gathers", cache.group), lambda: _gathers(step, cache)):
         tiles, _, count, length = mask.shape
         context = storage.index_select(0, cache_rows.view(-1)).float().view(tiles, 2, page.heads, length, -1)
@@ -81,4 +81,4 @@ def _gather(step: Step, cache: LayerCache, tiles: torch.Tensor) -> Gather:
     pages = step[PAGE_TABLES][table + keys // cache.page.size * cache.groups + cache.group].long()
     heads = torch.arange(2 * cache.page.heads)[:, None]
     cache_rows = cache.head_rows(pages[:, None], heads, keys[:, None] % cache.page.size)
-    return Gather((first_row + within).flatten(), cache_rows, torch.where(hidden, -torch.inf, 0.0)[:, None])
+    return Gather((first_row + within).flatten(), cache_rows, torch.where(hidden, -torch.inf, 0.0).float()[:, None])

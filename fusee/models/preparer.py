@@ -14,6 +14,7 @@ from fusee.inputs.media import Prepared, prepared
 from fusee.inputs.media_items import EncoderInput, MediaOrigin
 from fusee.models.families.family import family_of
 from fusee.models.module import read_config
+from fusee.torch_modes import plain_thread_modes
 
 
 class Preparer:
@@ -37,6 +38,7 @@ class Preparer:
         except Exception as error:  # the loaders raise anything
             raise CheckpointError(f"Cannot load the processor in {origin.folder}: {summary(error)}") from error
 
+    @plain_thread_modes()
     def __call__(self, source: object, options: Mapping[str, Any]) -> Prepared:
         self._family.check_options(self._config, options)
         try:

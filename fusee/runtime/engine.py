@@ -18,6 +18,7 @@ from fusee.runtime.runner import Runner, StepResult
 from fusee.runtime.scheduler import Batch, Scheduler
 from fusee.runtime.scores import Scoring, plan_scoring, record_prompt_scores, record_scores
 from fusee.runtime.step_builder import build_step, grammar_masks, row_edits
+from fusee.torch_modes import plain_thread_modes
 
 type Work = Request | BeamSearch
 
@@ -71,7 +72,7 @@ class Engine:
 
     def step(self) -> Progress | None:
         """Launch a step, and return the outcome of the one before."""
-        with self._exclusive() as scheduler:
+        with self._exclusive() as scheduler, plain_thread_modes():
             earlier, self._in_flight, progress = self._in_flight, None, None
             if earlier and self._searches and scheduler.is_beam[earlier.batch.seats].all():
                 progress, earlier = self._record(scheduler, earlier), None  # or searches would take turns

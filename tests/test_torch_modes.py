@@ -1,0 +1,47 @@
+import contextlib
+
+import pytest
+import torch
+
+from fusee import LLM, SamplingParams
+from tests.support.checkpoints import write_checkpoint
+from tests.support.media import FAMILIES, media_prompt, write_media_checkpoint
+
+SMALL = dict(dtype="float32", max_model_len=512, max_num_seqs=2, max_num_batched_tokens=32, enable_prefix_caching=False)
+SCORED = SamplingParams(seed=1, top_p=0.9, frequency_penalty=0.5, max_tokens=4, logprobs=2, prompt_logprobs=1)
+
+
+@contextlib.contextmanager
+def a_scripts_modes(dtype, precision):
+    torch.set_default_dtype(dtype)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            yield
+            assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
+            assert (torch.empty(1).is_meta, torch.get_default_dtype()) == (True, dtype)
+            assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+
+
+def results(llm, prompt):
+    (result,) = llm.generate([prompt], SCORED, use_tqdm=False)
+    return result.prompt_logprobs, result.outputs, "".join(llm.stream(prompt, SCORED))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", *FAMILIES])
+def test_the_modes_of_a_users_script_change_neither_results_nor_the_cache(family, tmp_path, monkeypatch, on_cpu):
+    write = write_media_checkpoint if family in FAMILIES else write_checkpoint
+    folder, prompt = write(tmp_path / "model", family), media_prompt(family, [0]) if family in FAMILIES else "hi" * 40
+    with LLM(folder, **SMALL) as llm:
+        expected = results(llm, prompt)
+    monkeypatch.setenv("FUSEE_CACHE_DIR", str(tmp_path / "cache"))
+    with a_scripts_modes(torch.bfloat16, "medium"):
+        llm = LLM(folder, **SMALL)
+    with llm:
+        assert results(llm, prompt) == expected
+        # transformers' spectrogram makes its window in the default dtype.
+        with a_scripts_modes(torch.float32 if family == "qwen2_audio" else torch.bfloat16, "highest"):
+            assert results(llm, prompt) == expected
