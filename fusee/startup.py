@@ -25,7 +25,7 @@ from fusee.program.targets import find_target
 from fusee.runtime import torchrun
 from fusee.runtime.engine import Engine
 from fusee.runtime.runners import make_runner
-from fusee.torch_modes import plain_thread_modes
+from fusee.torch_modes import MODULES_LOCK, plain_thread_modes
 
 if TYPE_CHECKING:
     from fusee.runtime.grammar import Grammars
@@ -57,7 +57,7 @@ def start(
     ranks = settings.tensor_parallel_size or 1
     if settings.device_ids is not None and ranks == 1 and list(settings.device_ids) != [0]:
         raise SettingsError("device_ids is for several ranks. Choose a single GPU with CUDA_VISIBLE_DEVICES.")
-    with collector_paused(), plain_thread_modes(), contextlib.ExitStack() as on_failure:
+    with MODULES_LOCK, collector_paused(), plain_thread_modes(), contextlib.ExitStack() as on_failure:
         checkpoint, store, target, group = open_checkpoint(settings), Store(), find_target(), None
         if ranks > 1:
             from fusee.runtime.rank_group import RankGroup

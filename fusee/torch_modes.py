@@ -1,9 +1,13 @@
-"""Keep the modes that a user's script has set in torch out of the engine's own work."""
+"""Keep the modes that a user's script or another engine has set in torch out of an engine's own work."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import torch
+
+# A trace changes how every torch module in the process behaves. So engines start one at a time, and encoders wait.
+MODULES_LOCK = threading.Lock()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,3 +47,18 @@ def test_the_modes_of_a_users_script_change_neither_results_nor_the_cache(family
         # transformers' spectrogram makes its window in the default dtype.
         with a_scripts_modes(torch.float32 if family == "qwen2_audio" else torch.bfloat16, "highest"):
             assert results(llm, prompt) == expected
+
+
+def test_engines_compile_in_several_threads_while_another_encodes(tmp_path, on_cpu, empty_cache):
+    def alone(folder):
+        with LLM(folder, **SMALL) as llm:
+            return results(llm, "hi")
+
+    folders = [write_checkpoint(tmp_path / family, family) for family in ("llama", "gemma2")]
+    with LLM(write_media_checkpoint(tmp_path / "media", "pixtral"), **SMALL) as llm, ThreadPoolExecutor(2) as threads:
+        expected = results(llm, prompt := media_prompt("pixtral", [0]))
+        started, salts = [threads.submit(alone, folder) for folder in folders], map(str, itertools.count())
+        while not all(each.done() for each in started):
+            assert results(llm, prompt | {"cache_salt": next(salts)}) == expected  # so that it is encoded again
+    empty_cache.rename(empty_cache.with_name("earlier"))
+    assert [each.result() for each in started] == [*map(alone, folders)]

@@ -14,6 +14,7 @@ from fusee.kernels.splits import split_heads
 from fusee.program.program import Program
 from fusee.runtime.media_pages import MediaWork
 from fusee.runtime.runner import CACHE, upload
+from fusee.torch_modes import MODULES_LOCK
 
 
 class Encoder(Protocol):
@@ -59,8 +60,9 @@ class MediaStore:
             given = [
                 Given(self._upload(bits).view(self._dtype), rows, facts) for (bits, rows, facts), _ in work.encodings
             ]
-            for output, (_, pages) in zip(self._encoder.encode(given), work.encodings, strict=True):
-                (self._write_keys if self._layers else self._write_rows)(output.to(self._cache.dtype), pages)
+            with MODULES_LOCK:
+                for output, (_, pages) in zip(self._encoder.encode(given), work.encodings, strict=True):
+                    (self._write_keys if self._layers else self._write_rows)(output.to(self._cache.dtype), pages)
         if work.taken.size:
             self._taken[: work.taken.shape[1]] = self._rows[self._index(*work.taken)]
 
