@@ -137,6 +137,8 @@ class LLM:
             self.engine.abort([choice.request])
         if choice.request.finish_reason == "error":
             raise EngineError("No token could be sampled: the logits were not finite, or all were barred.")
+        if choice.request.finish_reason == "abort":
+            raise EngineError("This stream was cut off when another call to the engine was interrupted.")
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no parameters uses: the model's own, unless `generation_config` is "vllm"."""

@@ -178,6 +178,17 @@ def test_an_interrupt_leaves_no_unwritten_page_in_the_prefix_cache(llm, tiny_lla
         assert [each.generate(prompt, use_tqdm=False)[0].num_cached_tokens for each in (llm, fresh)] == [128, 0]
 
 
+def test_a_stream_that_an_interrupt_elsewhere_cuts_off_says_so(llm):
+    next(stream := llm.stream("hi", SamplingParams(max_tokens=200, ignore_eos=True)))
+    with (
+        mock.patch.object(llm.engine.runner, "run_body", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        tokens(llm, "other")
+    with pytest.raises(EngineError, match="cut off"):
+        list(stream)
+
+
 def test_a_dropped_stream_frees_its_seat(llm):
     stream = llm.stream("hi", SamplingParams(max_tokens=200, ignore_eos=True))
     next(stream)
