@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before fusee is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if patience := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # httpcore2 hands it to epoll, which counts 31 bits of ms
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(patience), 2**31 // 1000))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
