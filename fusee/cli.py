@@ -15,10 +15,9 @@ from fusee.config import DTYPES, Settings
 from fusee.errors import FuseeError, RequestError, SettingsError
 from fusee.flag_types import count, json_object, length, limits, name_or_none, numbers
 from fusee.sampling_params import SamplingParams
+from fusee.server.children import STOP_SIGNALS
 from fusee.server.flags import add_server_flags, server_options, with_config
 from fusee.waking import wake_gpu
-
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

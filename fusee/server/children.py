@@ -7,11 +7,12 @@ import socket
 from collections.abc import Iterable
 
 PR_SET_PDEATHSIG = 1
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def become_child(parent: int, inherited: Iterable[socket.socket]) -> None:
     """End with the parent, however it ends, and not before: a signal to the whole group must let requests drain."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 import ssl
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from fusee.inputs.media import Prepare
 from fusee.inputs.media_items import MediaOrigin
 from fusee.inputs.prompts import PromptReader
 from fusee.inputs.tokenizer import from_files
+from fusee.server.children import STOP_SIGNALS
 from fusee.server.engine_link import EngineLink
 from fusee.server.failures import ApiError
 from fusee.server.gate import Gate, as_api_error
@@ -98,7 +98,7 @@ def _start_news(engine: Line) -> Any:
 
 async def _serve_until_stopped(site: web.SockSite, gate: Gate, link: EngineLink, options: ServerOptions) -> None:
     signals = asyncio.Queue[int]()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     await site.start()
     logger.info("Serving %r at %s", options.served_model_name[0], site.name)
