@@ -131,3 +131,23 @@ def test_a_script_needs_no_guard_and_its_ranks_end_when_it_is_killed(tiny_llama,
         process.kill()
         wait_for(lambda: are_gone(ranks), 10)
         assert len(ranks) == 2 and process.stdout.read() == b"" and not meeting_place.exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_forked_child_is_refused_and_its_exit_leaves_the_engine_whole(tiny_llama, ranks):
+    script = f"""
+import os, sys, fusee
+llm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | (on_ranks(2) if ranks == 2 else {})})
+answer = lambda: llm.generate("hi", fusee.SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
+before = answer()
+if not os.fork():
+    try:
+        answer()
+    except fusee.errors.EngineError as error:
+        print(error)
+    sys.exit()
+os.wait()
+print(answer() == before)
+"""
+    refusal, same = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).splitlines()
+    assert "forked" in refusal and same == "True"

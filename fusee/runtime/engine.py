@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -62,7 +63,7 @@ class Engine:
         self._searches: set[BeamSearch] = set()  # that have begun
         self._later_searches: deque[BeamSearch] = deque()
         self._aborted: deque[Work] = deque()
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
 
     def add(self, work: Collection[Work]) -> None:
         with self._exclusive() as scheduler:
@@ -109,6 +110,8 @@ class Engine:
         self._aborted.extend([each for each in work if each.finish_reason is None])
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child's exit must leave its parent's ranks alone
+            return
         with self._lock:
             if self._scheduler is not None:
                 self._scheduler = self._in_flight = None
@@ -117,6 +120,8 @@ class Engine:
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[Scheduler]:
+        if os.getpid() != self._process:  # the threads that it would wait for are gone
+            raise EngineError("This process was forked from the one that made the engine, and cannot use it.")
         with self._lock:
             if self._scheduler is None:
                 raise EngineError("This engine is closed.")
