@@ -20,7 +20,7 @@ DTYPES = MappingProxyType(
     }
 )
 MOST_SEQUENCES, MOST_RANKS = 16384, 16
-GPU_STEP_SECONDS, CPU_STEP_SECONDS = 60, 1800  # after which a step counts as hung
+MOST_STEP_SECONDS = 2_000_000  # poll takes its milliseconds in 31 bits
 MOST_ITEMS = 999  # in a prompt, as in vLLM
 # Where a tokenizer and its template come from: transformers' tokenizer; its processor; or tekken.json.
 PLAIN, PROCESSOR, MISTRAL, TEKKEN = "plain", "processor", "mistral", "tekken.json"
@@ -52,6 +52,7 @@ class Settings:
     tensor_parallel_size: int | None = None
     device_ids: Sequence[int] | None = None
     disable_custom_all_reduce: bool | None = False
+    step_timeout: int | None = None
     quantization: str | None = None
     hf_overrides: Mapping[str, Any] | None = None
     max_num_seqs: int | None = None
@@ -81,6 +82,10 @@ class Settings:
     allowed_media_domains: Sequence[str] | None = None
     allowed_local_media_path: str | os.PathLike[str] | None = None
 
+    def step_seconds(self, on_gpu: bool) -> int:
+        """After which a step counts as hung."""
+        return min(self.step_timeout or (60 if on_gpu else 1800), MOST_STEP_SECONDS)
+
     def most_items(self, modality: str) -> Any:
         limit = (self.limit_mm_per_prompt or {}).get(modality, MOST_ITEMS)
         return (
@@ -98,6 +103,7 @@ class Settings:
             ("max_num_seqs", 1, MOST_SEQUENCES),
             ("max_num_batched_tokens", 1, None),
             ("kv_cache_memory_bytes", 1, None),
+            ("step_timeout", 1, None),
             ("seed", -(2**63), 2**64 - 1),
         ):
             if getattr(self, name) is not None:

@@ -80,10 +80,13 @@ def test_every_kind_of_request_equals_one_rank_also_after_ctrl_c(tiny_llama, mon
     assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
 
 
-@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "[Rr]ank"), (signal.SIGSTOP, "did not answer")])
-def test_a_rank_that_dies_or_hangs_fails_every_request(tiny_llama, number, message):
-    with LLM(tiny_llama, **SMALL | on_ranks(2)) as llm, ThreadPoolExecutor(2) as threads:
-        ranks, llm.engine.runner._seconds = ranks_of(llm), 5 if number == signal.SIGSTOP else 1000
+@pytest.mark.parametrize(
+    ("number", "seconds", "message"),
+    [(signal.SIGKILL, 10**9, "[Rr]ank"), (signal.SIGSTOP, 5, "did not answer within 5 s")],
+)
+def test_a_rank_that_dies_or_hangs_fails_every_request(tiny_llama, number, seconds, message):
+    with LLM(tiny_llama, **SMALL | on_ranks(2), step_timeout=seconds) as llm, ThreadPoolExecutor(2) as threads:
+        ranks = ranks_of(llm)
         calls = [threads.submit(llm.generate, "hi", ENDLESS, use_tqdm=False) for _ in range(2)]
         wait_for(lambda: len(llm.engine._unfinished) > 64 and llm.engine.runner._number > 3)
         ranks[1].send_signal(number)

@@ -22,7 +22,7 @@ import torch
 
 from fusee import errors
 from fusee.cache.keys import digest
-from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
+from fusee.config import Settings
 from fusee.errors import EngineError, SettingsError
 from fusee.framing import Line, Message, framed, is_closed
 from fusee.models.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class RankGroup:
         self._devices = self._choose_devices() if on_gpu else []
         self._shares_card = len(set(self._devices)) < len(self._devices)
         self._folder = tempfile.TemporaryDirectory(prefix="fusee-")  # where the ranks meet
-        self._seconds = GPU_STEP_SECONDS if on_gpu else CPU_STEP_SECONDS
+        self._seconds = settings.step_seconds(on_gpu)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lines: list[Line] = []
         self._failure: Exception | None = None

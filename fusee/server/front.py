@@ -13,7 +13,7 @@ import uvloop
 from aiohttp import web
 
 from fusee.collector import resume_collector
-from fusee.config import CPU_STEP_SECONDS, GPU_STEP_SECONDS, Settings
+from fusee.config import Settings
 from fusee.errors import EngineError
 from fusee.framing import Line
 from fusee.generation import Generation
@@ -70,7 +70,7 @@ def run_front(
             application, access_log=None, logger=quiet, handler_cancellation=True, shutdown_timeout=1
         )
         await runner.setup()
-        patience = options.step_timeout or (GPU_STEP_SECONDS if ready.on_gpu else CPU_STEP_SECONDS)
+        patience = settings.step_seconds(ready.on_gpu)
         chores = [link.watch(patience), *([] if options.disable_log_stats else [_log_statistics(metrics)])]
         tasks = [*map(asyncio.create_task, chores)]
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or closed connections would block a restart

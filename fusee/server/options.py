@@ -47,7 +47,6 @@ class ServerOptions:
     max_body_bytes: int = 16 * 2**20
     max_open_requests: int = 16384
     client_timeout: int = 120
-    step_timeout: int | None = None
     shutdown_timeout: int = 25
 
     def __post_init__(self) -> None:
