@@ -140,7 +140,7 @@ def test_a_script_needs_no_guard_and_its_ranks_end_when_it_is_killed(tiny_llama,
 def test_a_forked_child_is_refused_and_its_exit_leaves_the_engine_whole(tiny_llama, ranks):
     script = f"""
 import os, sys, fusee
-llm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | (on_ranks(2) if ranks == 2 else {})})
+llm = fusee.LLM({str(tiny_llama)!r}, **{SMALL | on_ranks(ranks)})
 answer = lambda: llm.generate("hi", fusee.SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
 before = answer()
 if not os.fork():
