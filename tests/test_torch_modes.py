@@ -44,9 +44,9 @@ def test_the_modes_of_a_users_script_change_neither_results_nor_the_cache(family
         llm = LLM(folder, **SMALL)
     with llm:
         assert results(llm, prompt) == expected
-        # transformers' spectrogram makes its window in the default dtype.
-        with a_scripts_modes(torch.float32 if family == "qwen2_audio" else torch.bfloat16, "highest"):
-            assert results(llm, prompt) == expected
+        for dtype in (torch.bfloat16, torch.float64):
+            with a_scripts_modes(dtype, "highest"):
+                assert results(llm, prompt) == expected
 
 
 def test_engines_compile_in_several_threads_while_another_encodes(tmp_path, on_cpu, empty_cache):

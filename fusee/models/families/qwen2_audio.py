@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fusee.inputs.audio import read_audio
 from fusee.inputs.media_items import Given
@@ -11,6 +12,14 @@ from fusee.models.families.family import MOST_IN_A_BATCH, Family, Processed, bat
 
 FRAMES_FOR_A_ROW = 3  # the fewest that give one
 ROWS_AT_ONCE = 8192
+
+
+class Float32Window(TorchFunctionMode):
+    """The spectrogram's window would take the script's default dtype. Unlike that, a mode is one thread's alone."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fixed = {"dtype": torch.float32} if function is torch.hann_window else {}
+        return function(*args, **fixed | (kwargs or {}))
 
 
 class Qwen2Audio(Family):
@@ -30,7 +39,8 @@ class Qwen2Audio(Family):
         rate = extractor.sampling_rate
         samples = read_audio(source, rate, FRAMES_FOR_A_ROW * extractor.hop_length / rate, extractor.n_samples / rate)
         fixed = {"add_special_tokens": False, "return_tensors": "pt", "sampling_rate": rate}
-        result = processor(text=processor.audio_token, audio=[samples], **{**fixed, **options})
+        with Float32Window():
+            result = processor(text=processor.audio_token, audio=[samples], **{**fixed, **options})
         frames = int(result["feature_attention_mask"].sum())
         heard = (frames + 1) // 2  # the encoder halves the length before its layers, and again after them
         return Processed(result["input_ids"][0].tolist(), result["input_features"][0], heard // 2, (heard,))
