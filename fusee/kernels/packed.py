@@ -65,10 +65,10 @@ def fetch_words(weight, columns, first, DEPTH: tl.constexpr, STRETCH: tl.constex
     at = first // 8 + tl.arange(0, STRETCH // 8)[None, None, :]
     addresses = words + columns.to(tl.int64)[:, :, None] * (DEPTH // 8) + at
     packed = tl.load(addresses, at < DEPTH // 8, 0, eviction_policy="evict_first")
-    # With no contiguous axis, Triton spreads threads along the first. Each then gets the group of its own words.
-    fours = first // 32 + tl.arange(0, STRETCH // 32)[:, None]
-    facts = tl.load(groups + tl.trans(columns) * (DEPTH // GROUP) + fours // (GROUP // 32), fours < DEPTH // 32, 0)
-    return packed, tl.trans(facts)
+    # A flat load leaves Triton no choice of axis for its threads. Each then gets the group of its own words.
+    fours = tl.minimum(first // 32 + tl.arange(0, STRETCH // 32), DEPTH // 32 - 1)[None, :]
+    places = columns * (DEPTH // GROUP) + fours // (GROUP // 32)
+    return packed, tl.reshape(tl.load(groups + tl.reshape(places, (places.numel,))), places.shape)
 
 
 @triton.jit
@@ -80,28 +80,33 @@ def depths_of_nibbles(first, STRETCH: tl.constexpr, GROUP: tl.constexpr):
 
 
 @triton.jit
-def sum_by_fours(products):
-    """As one sum of 32 terms, which becomes one chain of multiply-adds.
-
-    In a shorter stretch, those terms can lie on lanes that are not adjacent, and Triton 3.6 then sums them wrongly.
-    """
-    tl.static_assert(8 * products.shape[2] >= SHORTEST_STRETCH)
-    by_word = tl.permute(products, (0, 2, 1))
-    return tl.sum(tl.reshape(by_word, (by_word.shape[0], by_word.shape[1] // 4, 32)), 2)
+def element(tile, INDEX: tl.constexpr):
+    """`tile[:, :, INDEX]`"""
+    if tile.shape[2] == 1:
+        chosen = tl.reshape(tile, (tile.shape[0], tile.shape[1]))
+    else:
+        halves = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1], tile.shape[2] // 2, 2)))
+        chosen = element(halves[INDEX % 2], INDEX // 2)
+    return chosen
 
 
 @triton.jit
 def multiply_words(fetched, inputs):
     """Partial sums [n, stretch / 32], at two instructions a weight. A masked word is its code * 2**(place - 149)."""
     words, groups = fetched
-    COUNT: tl.constexpr = words.shape[2]
-    inputs = tl.reshape(tl.permute(tl.reshape(inputs, (1, 4, COUNT, 2)), (0, 3, 1, 2)), (1, 8, COUNT))  # by nibble
-    nibbles = tl.arange(0, 8)[None, :, None]
-    shifts = nibbles // 6 * 8  # six nibbles fit into a subnormal
-    places = 4 * nibbles - shifts
-    codes = ((words >> shifts) & (15 << places)).to(tl.float32, bitcast=True)
+    FOURS: tl.constexpr = words.shape[2] // 4
+    # In a shorter stretch, a sum's terms can lie on lanes that are not adjacent, and Triton 3.6 then sums them wrongly.
+    tl.static_assert(32 * FOURS >= SHORTEST_STRETCH)
+    words = tl.reshape(words, (words.shape[0], FOURS, 4))
+    inputs = tl.reshape(tl.permute(tl.reshape(inputs, (1, 4, FOURS, 8)), (0, 2, 3, 1)), (1, FOURS, 32))
     scales, zeros = scale_and_zero(groups)
-    return scales * (sum_by_fours(codes * (inputs * two_to(64 - places))) * 2.0**85 - zeros * sum_by_fours(inputs))
+    sums = tl.zeros_like(scales)
+    for index in tl.static_range(32):  # one chain of multiply-adds, where `tl.sum` would make a tree
+        shift = index % 8 // 6 * 8  # six nibbles fit into a subnormal
+        place = index % 8 * 4 - shift
+        codes = ((element(words, index // 8) >> shift) & (15 << place)).to(tl.float32, bitcast=True)
+        sums += codes * (element(inputs, index) * two_to(64 - place))
+    return scales * (sums * 2.0**85 - zeros * tl.sum(inputs, 2))
 
 
 @triton.jit
