@@ -21,7 +21,7 @@ from fusee.server.messages import Abort, Began, Ended, Failed, Ready, Refused, S
 from fusee.startup import Started, start
 
 IDLE_SECONDS = 1.0
-GENTLE_ROWS = 2048  # in a step beside streams, which all pause for as long as it takes
+GENTLE_ROWS = 1280  # in a step beside streams, which all pause for as long as it takes
 PATIENCE_MILLISECONDS = 1  # for the rest of a message. One with pixels would else take a step for each piece.
 
 
