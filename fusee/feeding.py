@@ -86,6 +86,9 @@ def _request(work: Work) -> Request:
 
 @contextlib.contextmanager
 def _read(calls: Sequence[Read]) -> Iterator[Iterator[Prompt]]:
+    if not calls:
+        yield iter(())
+        return
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS))
     try:
         yield threads.map(lambda call: call(), calls)

@@ -167,6 +167,8 @@ class Scheduler:
     def _continue_running(self) -> tuple[np.ndarray, np.ndarray, int, bool]:
         """The seats that run, their counts of rows, the step's budget, and whether any had to give up its pages."""
         seats = np.fromiter(self.running, np.int32, len(self.running))
+        if not self.running:  # the card is idle, so this is time to the first token
+            return seats, seats, self.capacity.max_tokens, False
         starts, lengths = self._computed[seats], self._length[seats]
         wanted = np.where(lengths < self._limit[seats], lengths - starts, 0)
         budget = self.capacity.max_tokens
